@@ -24,7 +24,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 lab: $(READY)
-	$(BIN)/jupyter lab --ServerApp.root_dir=. notebooks/00_ntc_noise.ipynb
+	$(BIN)/jupyter lab --ServerApp.root_dir=. notebooks/tour.ipynb
 
 site: $(READY)  ## the lessons, from their saved outputs, and the docs as a website in build/site/
 	$(BIN)/pip install --quiet -e ".[site]"
@@ -33,13 +33,13 @@ site: $(READY)  ## the lessons, from their saved outputs, and the docs as a webs
 figures: $(READY)  ## rerun the lessons; rewrites figures/ and the saved outputs
 	$(BIN)/python figures/rebuild.py $(LESSONS)
 
-results: $(READY)  ## the tables of the README and the docs, and the README's figure, from data/results/
+results: $(READY)  ## the README's figures, and every table and quoted result, from data/results/
 	$(BIN)/python -m benchmarks.publish
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.speed
 
-gpu: $(READY)  ## the GPU tests and benchmark; both skip where there is no card
+gpu: $(READY)  ## the GPU tests and benchmark; both skip where there is no GPU
 	$(BIN)/pytest tests/test_gpu.py
 	$(BIN)/python -m benchmarks.gpu
 

@@ -1,4 +1,9 @@
-"""From a table of runs to means, and to differences with their uncertainty."""
+"""From a table of runs to means, and the one rule by which two results are compared.
+
+Take the difference for each seed, and Student's 95% interval around the mean of those. If the interval includes 0, the
+gap is within noise. If it does not, but the gap is under 0.5 points (0.02 of an AUROC or a share), the gap is trivial.
+Only otherwise is one result higher or lower than the other.
+"""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +11,9 @@ import pandas as pd
 from scipy import stats
 
 CONFIDENCE = 0.95
-HOLDS, FAILS, UNCLEAR = "holds", "does not hold here", "within noise"
+SMALLEST_POINTS, SMALLEST_SHARE = 0.5, 0.02
+HIGHER, LOWER, TRIVIAL, UNCLEAR = "higher", "lower", "trivial", "within noise"
+HOLDS, FAILS = "holds", "does not hold here"
 
 
 class Gap(NamedTuple):
@@ -14,11 +21,25 @@ class Gap(NamedTuple):
 
     mean: float
     margin: float
+    smallest: float = SMALLEST_POINTS  # the least gap that matters
+
+    @property
+    def conclusion(self) -> str:
+        """One seed has no margin, and so settles nothing."""
+        if not abs(self.mean) > self.margin:
+            return UNCLEAR
+        if abs(self.mean) < self.smallest:
+            return TRIVIAL
+        return HIGHER if self.mean > 0 else LOWER
 
     @property
     def verdict(self) -> str:
-        """On the claim that the gap is above 0. One seed has no margin, and so settles nothing."""
-        return HOLDS if self.mean > self.margin else FAILS if self.mean < -self.margin else UNCLEAR
+        """The conclusion on a claim that the gap is above 0."""
+        return {HIGHER: HOLDS, LOWER: FAILS}.get(self.conclusion, self.conclusion)
+
+    def __str__(self) -> str:
+        digits = 3 if self.smallest == SMALLEST_SHARE else 1
+        return f"{self.mean:+z.{digits}f} ± {self.margin:.{digits}f}".replace("-", "−")
 
 
 def rows(table: pd.DataFrame, **wanted: Any) -> pd.DataFrame:
@@ -29,15 +50,17 @@ def rows(table: pd.DataFrame, **wanted: Any) -> pd.DataFrame:
 
 
 def by_seed(table: pd.DataFrame, label: str, measure: str = "score", **wanted: Any) -> pd.Series:
-    """One number for each seed: the mean over the matching rows."""
-    return rows(table, label=label, **wanted).groupby("seed")[measure].mean()
+    """One number for each seed: the mean over the matching rows. A seed that was run in only some is left out."""
+    seeds = rows(table, label=label, **wanted).groupby("seed")[measure]
+    return seeds.mean()[seeds.size() == seeds.size().max()]
 
 
-def gap(differences: pd.Series) -> Gap:
-    """Student's interval, from one difference for each seed."""
+def gap(differences: pd.Series, measure: str = "score") -> Gap:
+    """Student's interval, from one difference for each seed. Scores and recalls are in points, and all else shares."""
     differences = differences.dropna()
     quantile = stats.t.ppf((1 + CONFIDENCE) / 2, len(differences) - 1)
-    return Gap(float(differences.mean()), float(quantile * differences.sem()))
+    smallest = SMALLEST_POINTS if measure in ("score", "untrained") or "@" in measure else SMALLEST_SHARE
+    return Gap(float(differences.mean()), float(quantile * differences.sem()), smallest)
 
 
 def best_of(table: pd.DataFrame, labels: list[str], **wanted: Any) -> str:
