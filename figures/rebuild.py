@@ -1,6 +1,6 @@
 """Run lessons from their .py files, save their outputs in the .ipynb files, and rewrite their figures here.
 
-python figures/rebuild.py [03 04 ...]
+python figures/rebuild.py [tour 03 04 ...]
 """
 
 import os
@@ -21,7 +21,7 @@ NOTEBOOKS = FIGURES.parent / "notebooks"
 
 def rebuild(source: Path) -> None:
     notebook = jupytext.read(source)
-    for stale in FIGURES.glob(f"{source.name[:2]}_*.png"):
+    for stale in FIGURES.glob(f"{source.stem.partition('_')[0]}_*.png"):
         stale.unlink()
     with TemporaryDirectory() as fresh:  # no earlier run is loaded, and no local path is printed
         for folder in (NOTEBOOKS, FIGURES.parent / "docs"):  # so that links lead where they do in the checkout
@@ -41,7 +41,7 @@ def rebuild(source: Path) -> None:
 
 
 if __name__ == "__main__":
-    for source in sorted(NOTEBOOKS.glob("[0-9]*.py")):
+    for source in sorted(NOTEBOOKS.glob("*.py")):
         if source.name.startswith(tuple(sys.argv[1:]) or ""):
             print(source.stem, flush=True)
             rebuild(source)

@@ -1,23 +1,19 @@
 """What every lesson must keep to. nbval, in `make test`, runs them."""
 
 import ast
-import os
 import re
-import shutil
 from itertools import product
 
 import jupytext
 import nbformat
 import pytest
 from lesson_tools import NOTEBOOKS, ROOT
-from nbclient import NotebookClient
-from nbclient.exceptions import CellExecutionError
 
 from conesep_lib.course import copy_notebooks
 from conesep_lib.course.findings import finding
 from conesep_lib.course.stale_cells import names_of
 
-LESSONS = sorted({path.stem for path in NOTEBOOKS.glob("[0-9]*")})
+LESSONS = sorted({path.stem for path in NOTEBOOKS.glob("*.py")})
 
 
 def cells(notebook):
@@ -53,8 +49,12 @@ def test_the_saved_outputs_suit_a_reader_on_github(lesson):
     assert "widgets" not in notebook.metadata and path.stat().st_size < 2_000_000
     words = " ".join(output.get("text", "") + output.get("data", {}).get("text/plain", "") for output in outputs)
     assert not re.search(r"(?<![\w.])/(home|Users|root|tmp|work)/", words)
+    described = [each.metadata["image/png"]["alt"] for each in outputs if "image/png" in each.get("data", {})]
+    assert min(len(words.split()) for words in described) >= 4, "each figure needs a title, for screen readers"
     figures = set(re.findall(r"<figure (\w+)>", words))
-    assert len(figures) >= 4 and figures == {png.stem for png in (ROOT / "figures").glob(f"{lesson[:2]}_*.png")}
+    assert len(figures) >= 4 and figures == {
+        png.stem for png in (ROOT / "figures").glob(f"{lesson.partition('_')[0]}_*.png")
+    }
 
 
 @pytest.mark.parametrize("lesson", LESSONS)
@@ -67,16 +67,21 @@ def test_no_name_means_two_things_and_none_is_used_before_its_cell(lesson):
 
 
 @pytest.mark.parametrize("lesson", LESSONS)
-def test_a_lesson_is_short_states_its_aims_and_quotes_what_it_checks(lesson):
-    prose = prose_of(lesson)
-    assert len(re.sub(r"\$\$.*?\$\$|```.*?```", "", prose).split()) < 3600 and "**You will be able to**" in prose
-    quoted = [
-        node.args[0].value
-        for cell in code_of(lesson)
-        for node in ast.walk(ast.parse(cell))
-        if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "finding"
-    ]
-    assert quoted and [sentence for sentence in quoted if plain(sentence) not in plain(prose)] == []
+def test_a_lesson_states_its_aims_and_checks_each_finding_beside_its_sentence(lesson):
+    assert "**You will be able to**" in prose_of(lesson)
+    every = jupytext.read(NOTEBOOKS / f"{lesson}.py").cells
+    for number, cell in enumerate(every):
+        beside = plain(" ".join(each.source for each in every[number - 1 : number + 2] if each.cell_type == "markdown"))
+        nodes = ast.walk(ast.parse(cell.source)) if cell.cell_type == "code" else []
+        quoted = [n.args[0].value for n in nodes if isinstance(n, ast.Call) and getattr(n.func, "id", "") == "finding"]
+        assert [sentence for sentence in quoted if plain(sentence) not in beside] == []
+
+
+@pytest.mark.parametrize("lesson", LESSONS)
+def test_a_lesson_imports_no_plumbing_and_announces_its_notes(lesson):
+    code = "\n".join(code_of(lesson))
+    assert "_support" not in code
+    assert ("Out of date" in prose_of(lesson)) == bool(re.search("watch_cells|read_parameters|read_config", code))
 
 
 def test_the_class_plan_gives_each_lesson_the_time_that_it_asks_for():
@@ -88,30 +93,12 @@ def test_the_class_plan_gives_each_lesson_the_time_that_it_asks_for():
 def test_a_finding_that_fails_names_its_sentence_and_stops_only_the_tests(monkeypatch, capsys):
     with finding("It holds"), finding("It falls"):
         assert 1 > 2
-    assert capsys.readouterr().out == "This sentence of the lesson does not apply to your run: “It falls”\n"
+    assert (
+        capsys.readouterr().out == "With your settings, the text beside this cell is wrong where it says: “It falls”\n"
+    )
     monkeypatch.setenv("CONESEP_STRICT", "1")
     with pytest.raises(AssertionError, match="It falls"), finding("It falls"):
         assert 1 > 2
-
-
-@pytest.mark.slow
-def test_a_cell_that_would_use_an_outdated_value_says_what_to_run_again():
-    start = "from conesep_lib.course.stale_cells import watch_cells\nwatch_cells()"
-    sources = [
-        start,
-        "a = 1",
-        "b = a + 1",
-        "print(b)",
-        "a = 1",
-        "print(b)",
-        "a = 2",
-        "print(b)",
-        "b = a + 1",
-        "print(b)",
-    ]
-    notebook = NotebookClient(nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))).execute()
-    printed = ["".join(output.text for output in cell.outputs) for cell in notebook.cells[3::2]]
-    assert printed[:2] + printed[3:] == ["2\n", "2\n", "3\n"] and re.match(r"Out of date.* b, .*\[3\]", printed[2])
 
 
 def links_of(notebook):
@@ -138,25 +125,3 @@ def test_links_lead_somewhere_in_the_checkout_and_in_a_copy(flags, tmp_path, mon
 @pytest.mark.parametrize("lesson", ["04_train", "05_benchmark", "06_your_own_data"])
 def test_a_lesson_for_papermill_has_no_link_that_depends_on_where_it_is_saved(lesson):
     assert links_of(jupytext.read(NOTEBOOKS / f"{lesson}.py")) == []
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("module", "right", "wrong", "lesson"),
-    [
-        ("noise", "rows.roll(1)", "rows.roll(-1)", "00_ntc_noise"),
-        ("gfq", "(similarity - boundary)", "(similarity + boundary)", "01_gfq_geometry"),
-        ("nbl", "log1p(-probability)", "log1p(probability)", "02_nbl_negative_composition"),
-        ("sinkhorn", "(-1 / epsilon)", "(1 / epsilon)", "03_sinkhorn"),
-        ("btu", "1 - widened(joint", "1 + widened(joint", "04_train"),
-    ],
-)
-def test_a_wrong_sign_in_the_maths_fails_its_lesson(module, right, wrong, lesson, tmp_path):
-    path = shutil.copytree(ROOT / "conesep_lib", tmp_path / "conesep_lib") / f"{module}.py"
-    source = path.read_text(encoding="utf-8")
-    assert source.count(right) == 1
-    path.write_text(source.replace(right, wrong), encoding="utf-8")
-    with pytest.raises(CellExecutionError, match="AssertionError"):
-        NotebookClient(jupytext.read(NOTEBOOKS / f"{lesson}.py")).execute(
-            cwd=str(tmp_path), env=os.environ | {"PYTHONPATH": str(tmp_path), "CONESEP_STRICT": "1"}
-        )

@@ -13,4 +13,4 @@ def finding(sentence: str) -> Iterator[None]:
     except Exception as error:  # other settings may also remove what an assertion looks up
         if os.environ.get("CONESEP_STRICT"):
             raise AssertionError(f"The lesson says “{sentence}”, and its numbers do not.") from error
-        print(f"This sentence of the lesson does not apply to your run: “{sentence}”")
+        print(f"With your settings, the text beside this cell is wrong where it says: “{sentence}”")

@@ -60,15 +60,22 @@ def as_png(figure: Figure, dpi: int = 90, description: str | None = None) -> byt
     return buffer.getvalue()
 
 
+def described(figure: Figure) -> str:
+    """For a screen reader: the figure's title, and then those of its panels."""
+    titles = [figure.get_suptitle(), *(axes.get_title(side) for axes in figure.axes for side in ("left", "center"))]
+    return ". ".join(" ".join(title.split()).rstrip(".") for title in dict.fromkeys(titles) if title) + "."
+
+
 def outputs(figure: Figure, name: str) -> dict[str, object]:
     """The figure by MIME type. Texts that its font cannot draw stand under it, where the browser draws them."""
-    png, known = as_png(figure), get_font(findfont(FontProperties())).get_charmap()
+    png = as_png(figure, description=described(figure))  # the website reads it from there
+    known = get_font(findfont(FontProperties())).get_charmap()
     texts = dict.fromkeys(text.get_text().replace("\n", " ") for text in figure.findobj(Text))
     bundle: dict[str, object] = {"image/png": png, "text/plain": f"<figure {name}>"}
     if undrawn := [text for text in texts if any(ord(sign) not in known for sign in text)]:
         listed = "".join(f'<li dir="auto">{escape(text)}</li>' for text in undrawn)
-        picture = f'<img alt="{name}" src="data:image/png;base64,{b64encode(png).decode()}">'
-        bundle["text/html"] = f'{picture}<div class="mathjax_ignore">The texts with boxes read:<ol>{listed}</ol></div>'
+        image = f'<img alt="{escape(described(figure))}" src="data:image/png;base64,{b64encode(png).decode()}">'
+        bundle["text/html"] = f'{image}<div class="mathjax_ignore">The texts with boxes read:<ol>{listed}</ol></div>'
     return bundle
 
 
@@ -78,4 +85,5 @@ def show(
     """Display it, with any richer `alternatives` by MIME type. Under `make figures`, also write NAME.png for slides."""
     if folder := os.environ.get("CONESEP_FIGURES"):
         Path(folder, f"{name}.png").write_bytes(as_png(figure, dpi=140))
-    (handle.display if handle else display)(outputs(figure, name) | (alternatives or {}), raw=True)
+    bundle, notes = outputs(figure, name) | (alternatives or {}), {"image/png": {"alt": described(figure)}}
+    (handle.display if handle else display)(bundle, metadata=notes, raw=True)

@@ -7,16 +7,19 @@ from IPython.display import DisplayHandle, display
 from matplotlib.figure import Figure
 
 from conesep_lib.course.plots.style import outputs, show
+from conesep_lib.course.stale_cells import changes_since_this_cell
 
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
-# Controls live only as long as their kernel. Afterwards JupyterLab would put an error in their place.
-HIDE_DEAD = "<style>.jp-OutputArea-output.jupyter-widgets:not(:has(*)) {display: none}</style>"
-LIVE_ONLY = "The controls appear when this cell is run in JupyterLab."
+LIVE_ONLY = "Run this cell in JupyterLab to get its controls."
+# Controls live only as long as their kernel. Afterwards that line shows, in place of JupyterLab's error.
+ONCE_DEAD = f"""<style>
+.jp-OutputArea-output.jupyter-widgets:not(:has(*)), .jp-OutputArea:has(.jupyter-widgets *) .live-only {{display: none}}
+</style><i class="live-only">{LIVE_ONLY}</i>"""
 
 
 def show_controls(controls: ipywidgets.Widget) -> None:
-    display({WIDGET_VIEW: controls._repr_mimebundle_()[WIDGET_VIEW], "text/plain": LIVE_ONLY}, raw=True)
-    display({"text/html": HIDE_DEAD, "text/plain": ""}, raw=True)
+    display({WIDGET_VIEW: controls._repr_mimebundle_()[WIDGET_VIEW], "text/plain": ""}, raw=True)
+    display({"text/html": ONCE_DEAD, "text/plain": LIVE_ONLY}, raw=True)
 
 
 def explore(draw: Callable[..., Figure], name: str, **controls: ipywidgets.ValueWidget) -> None:
@@ -28,11 +31,18 @@ def explore(draw: Callable[..., Figure], name: str, **controls: ipywidgets.Value
     def current() -> Figure:
         return draw(**{argument: control.value for argument, control in controls.items()})
 
-    first, picture = current(), DisplayHandle()
+    def redraw(_change: object) -> None:
+        if changed := ", ".join(changes()):  # `draw` reads the notebook's variables, and would mix old values with new
+            stale = f"Out of date: you have changed {changed}. Run the cells from there down to this one again."
+            image.update({"text/plain": stale}, raw=True)
+        else:
+            image.update(outputs(current(), name), raw=True)
+
+    first, image, changes = current(), DisplayHandle(), changes_since_this_cell()
     for control in controls.values():
         control.style.description_width = "initial"
         if control.has_trait("continuous_update"):
             control.continuous_update = False
-        control.observe(lambda _: picture.update(outputs(current(), name), raw=True), "value")
+        control.observe(redraw, "value")
     show_controls(ipywidgets.HBox(list(controls.values()), layout={"flex_flow": "row wrap"}))
-    show(first, name, handle=picture)
+    show(first, name, handle=image)
