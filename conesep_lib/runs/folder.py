@@ -30,7 +30,7 @@ FORMAT = 1
 # metrics.json says "finished" and run.json says "whose", so the first is moved first and the last last.
 FILES = (
     *("metrics.json", "weights.safetensors", "checkpoint.safetensors", "history.json", "fidelity.csv"),
-    *("noise.csv", "dropped.csv", "audit.csv", "cirr_recall.json", "cirr_recall_subset.json", "run.json"),
+    *("noise.csv", "dropped.csv", "cirr_recall.json", "cirr_recall_subset.json", "run.json"),
 )
 
 
