@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from conesep_lib.methods.base import Method
     from conesep_lib.runs import load_run, train
 
+__version__ = "0.3.0"  # it rises with each release, and run folders record it
 __all__ = ["ConeSepError", "ConeSepLoss", "Config", "Method", "load_run", "prepare", "train"]
 
 _HOMES = {"ConeSepError": "errors", "ConeSepLoss": "loss", "Config": "config", "Method": "methods.base"}
