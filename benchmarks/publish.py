@@ -1,4 +1,4 @@
-"""Remake, from data/results/, the README's figures and the tables in the README and docs/results.md.
+"""Remake, from data/results/, the README's figures, the tables in it and in docs/results.md, and every quoted result.
 
 python -m benchmarks.publish
 """
@@ -9,9 +9,13 @@ from pathlib import Path
 import pandas as pd
 from matplotlib.figure import Figure
 
+from benchmarks import statements
 from conesep_lib.course.plots import study_plots
 from conesep_lib.course.plots.overview import method_figure
-from conesep_lib.course.plots.style import as_png
+from conesep_lib.course.plots.pictures import triplet_figure
+from conesep_lib.course.plots.style import KIND_COLOURS, as_png
+from conesep_lib.datasets import load_dataset
+from conesep_lib.datasets.settings import DataSettings
 from conesep_lib.studies.claims import SETTINGS, by_setting
 from conesep_lib.studies.comparing import markdown, rows, summary
 from conesep_lib.studies.plans import STUDIES
@@ -21,6 +25,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = (ROOT / "README.md", ROOT / "docs" / "results.md")
 FIGURE = ROOT / "figures" / "headline.png"
 BLOCK = re.compile(r"<!-- table: (\w+) -->\n.*?<!-- end -->", re.DOTALL)
+EXAMPLE, OTHER_TEXT = 41, 4  # rows of wardrobe, for the first figure
 BOUNDARY = {"boundary": "𝔹", "clean_similarity": "mean S_ii, clean", "wrong_similarity": "mean S_ii, wrong"}
 BOUNDARY |= {"below_boundary": "share at or below 𝔹", "auroc": "AUROC of the fidelity"}
 
@@ -68,7 +73,7 @@ def tables() -> dict[str, str]:
     voted = rows(every["aligned"], label=("conesep_plus", "the untrained model's vote"), sigma=(0.3, 0.5))
     headings = {"sweeps": "setting, value, rule", "btu": "conesep_random with", "dropout": "method", "start": "method"}
     return {
-        "headline": side_by_side(rows(shown, noise="mixed", sigma=(0, 0.8)), newcomers, "method", untrained=True),
+        "headline": side_by_side(rows(shown, noise="mixed", sigma=0.8), newcomers, "method", untrained=True),
         **{
             f"{dataset}_{backbone}": side_by_side(
                 rows(main, dataset=dataset, backbone=backbone), study_plots.ORDER, "method", True
@@ -100,9 +105,21 @@ def headline() -> tuple[Figure, str]:
     return figure, "; ".join(f"{line.get_label()} {pd.Series(line.get_ydata()).round(2).tolist()}" for line in lines)
 
 
+def problem_figure() -> Figure:
+    """One of wardrobe's triplets, as it is and with the text of another."""
+    wardrobe = load_dataset(DataSettings())
+    triplets = wardrobe.train[[EXAMPLE, EXAMPLE]]
+    triplets[1, 1] = wardrobe.train[OTHER_TEXT, 1]
+    labels = ["clean: the text describes the change", "noisy: the text describes some other change"]
+    title = "A triplet is a reference image, a text and a target image"
+    return triplet_figure(wardrobe, triplets, title, labels, [KIND_COLOURS["clean"], KIND_COLOURS["text"]])
+
+
 if __name__ == "__main__":
     for page in PAGES:
         page.write_text(refreshed(page), encoding="utf-8")
     FIGURE.with_name("method.png").write_bytes(as_png(method_figure(), dpi=120))
     figure, numbers = headline()
     FIGURE.write_bytes(as_png(figure, dpi=120, description=numbers))
+    FIGURE.with_name("problem.png").write_bytes(as_png(problem_figure(), dpi=120))
+    statements.main(statements.PAGES)

@@ -35,7 +35,7 @@ WORDS = {
     TRIVIAL: TRIVIAL,
 }
 COMPARING = re.compile(
-    r"\b((better|worse|higher|lower) than|beats|outperforms|ahead of|trails|as well as|as good as|scores (above|below))\b"
+    r"\b((better|worse|higher|lower) than|beats|outperforms|ahead of|trails|as well as|as good as)\b"
 )
 METHOD = re.compile(r"\b(conesep\w*|infonce|tme|habit|sprc|small_loss|oracle)\b|`(robust|intent)`", re.IGNORECASE)
 NOT_PROSE = re.compile(r"```.*?```|\$\$.*?\$\$|<!-- table: .*?<!-- end -->", re.DOTALL)

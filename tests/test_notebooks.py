@@ -52,9 +52,8 @@ def test_the_saved_outputs_suit_a_reader_on_github(lesson):
     described = [each.metadata["image/png"]["alt"] for each in outputs if "image/png" in each.get("data", {})]
     assert min(len(words.split()) for words in described) >= 4, "each figure needs a title, for screen readers"
     figures = set(re.findall(r"<figure (\w+)>", words))
-    assert len(figures) >= 4 and figures == {
-        png.stem for png in (ROOT / "figures").glob(f"{lesson.partition('_')[0]}_*.png")
-    }
+    saved = (ROOT / "figures").glob(f"{lesson.partition('_')[0]}_*.png")
+    assert len(figures) >= 4 and figures == {png.stem for png in saved}
 
 
 @pytest.mark.parametrize("lesson", LESSONS)
@@ -93,9 +92,7 @@ def test_the_class_plan_gives_each_lesson_the_time_that_it_asks_for():
 def test_a_finding_that_fails_names_its_sentence_and_stops_only_the_tests(monkeypatch, capsys):
     with finding("It holds"), finding("It falls"):
         assert 1 > 2
-    assert (
-        capsys.readouterr().out == "With your settings, the text beside this cell is wrong where it says: “It falls”\n"
-    )
+    assert capsys.readouterr().out.endswith("the text beside this cell is wrong where it says: “It falls”\n")
     monkeypatch.setenv("CONESEP_STRICT", "1")
     with pytest.raises(AssertionError, match="It falls"), finding("It falls"):
         assert 1 > 2

@@ -101,7 +101,9 @@ def _record(result: Any) -> None:
     for statement, reads, names in statements:
         made = Made(result.execution_count, reads, _sources(reads))
         for name in names - _parameters:
-            _constants.discard(name), _definitions.pop(name, None), _made.pop(name, None)
+            _constants.discard(name)
+            _definitions.pop(name, None)
+            _made.pop(name, None)
             if isinstance(statement, ast.FunctionDef | ast.ClassDef):
                 _definitions[name] = ast.dump(statement), reads
             elif isinstance(statement, ast.Assign) and not reads and _cannot_grow(get_ipython().user_ns.get(name)):
