@@ -1,19 +1,24 @@
 """CLIP-like models of transformers: SigLIP's real weights, and a tiny CLIP."""
 
 import socket
+from dataclasses import replace
 
 import pytest
 import torch
 from huggingface_hub import close_session, snapshot_download
 from PIL import Image
 from tiny_datasets import own_cache, write_shoes  # noqa: F401
-from tiny_models import write_tiny_blip2, write_tiny_hf_clip
+from tiny_models import write_tiny_blip2, write_tiny_hf_clip, write_tiny_siglip2
 from torch.testing import assert_close
-from transformers import AutoImageProcessor, AutoModel, AutoTokenizer
+from transformers import AutoImageProcessor, AutoModel, AutoTokenizer, Siglip2Config
 
 from conesep_lib import ConeSepError, Config, load_run, prepare, train
+from conesep_lib._support.digests import digest
+from conesep_lib._support.storage import cache_root, read_json, write_json
 from conesep_lib.backbones import encode
 from conesep_lib.backbones.base import Backbone
+from conesep_lib.backbones.cache import FeatureCache
+from conesep_lib.backbones.families import FAMILIES
 from conesep_lib.backbones.huggingface import SIGLIP
 from conesep_lib.datasets import load_dataset
 from conesep_lib.datasets.files import inspect_files
@@ -96,5 +101,42 @@ def test_an_incomplete_model_is_an_error(lost, tmp_path):
 
 def test_a_model_of_another_kind_is_refused(tmp_path):
     write_tiny_blip2(tmp_path / "blip2")
-    with pytest.raises(ConeSepError, match="could not load the weights"):
+    with pytest.raises(ConeSepError, match="an image tower with a text tower, and this is a blip-2 model"):
         Backbone(f"hf:{tmp_path / 'blip2'}", 0).load(CPU)
+
+
+def test_a_naflex_model_and_pickled_weights_are_refused_by_their_cause(tmp_path, monkeypatch):
+    Siglip2Config().save_pretrained(tmp_path / "naflex")
+    pickled = write_tiny_hf_clip(tmp_path / "clip")
+    (tmp_path / "clip/model.safetensors").rename(tmp_path / "clip/pytorch_model.bin")
+    monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("unpickled"))
+    for name, cause in ((f"hf:{tmp_path / 'naflex'}", "NaFlex model"), (pickled, r"only \.bin weights")):
+        with pytest.raises(ConeSepError, match=cause) as refusal:
+            Backbone(name, 0).load(CPU)
+        assert "connection" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("write", [write_tiny_hf_clip, write_tiny_siglip2])
+def test_siglip2_alone_gets_lower_case_and_its_older_runs_keep_their_capitals(write, tmp_path, monkeypatch):
+    root, name, changes = write_shoes(tmp_path / "data"), write(tmp_path / "model"), write is write_tiny_siglip2
+    config = Config(dataset="shoes", data_root=root, backbone=name, batch_size=7, epochs=1)
+    image, texts = root / "womens_boots/0/t0.jpg", ["Is RED", "is red"]
+    with monkeypatch.context() as released:
+        released.setitem(FAMILIES, "hf:", replace(FAMILIES["hf:"], version=1))
+        old_run, old = train(prepare(config.replace(run_dir=tmp_path / "old"))), FeatureCache(Backbone(name, 0), CPU)
+        as_typed, queries = old.texts(texts)[torch.arange(2)], old_run.embed_queries([image] * 2, texts)
+    description = read_json(path := next(cache_root().glob("*/*/backbone.json")))
+    del description["checksum"], description["needs_lower_case"]
+    write_json(path, description | {"checksum": digest(repr(description))})
+
+    new = FeatureCache(Backbone(name, 0), CPU)
+    assert new.backbone.key() == old.backbone.key() and (new.fingerprint != old.fingerprint) == changes
+    assert (as_typed[0] - as_typed[1]).norm().gt(1e-4) == changes and (
+        abs(queries[0] - queries[1]).max() > 1e-5
+    ) == changes
+    assert_close(new.texts(texts)[torch.arange(2)], as_typed[[1, 1]])
+    assert_close(*train(prepare(config)).embed_queries([image] * 2, texts), atol=1e-6, rtol=0)
+    assert_close(load_run(old_run.path).embed_queries([image] * 2, texts), queries)
+    assert len(load_run(old_run.path).search(image, "Is RED", root, top=3)) == 3
+    monkeypatch.delattr(Backbone, "load")
+    assert FeatureCache(Backbone(name, 0), CPU).fingerprint == new.fingerprint

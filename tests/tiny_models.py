@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from string import ascii_letters
 
 import torch
 from safetensors.torch import save_file
@@ -91,4 +92,22 @@ def write_tiny_hf_clip(folder):
     CLIPImageProcessor(size={"shortest_edge": 40}, crop_size=IMAGE_SIZE, image_mean=[0.1, 0.2, 0.3]).save_pretrained(
         folder
     )
+    return f"hf:{folder}"
+
+
+def write_tiny_siglip2(folder):
+    """As Google's are: SigLIP's architecture, 256,000 tokens, and a tokenizer that keeps capitals."""
+    from transformers import GemmaTokenizer, SiglipConfig, SiglipImageProcessor, SiglipModel
+
+    sizes = {"hidden_size": 4, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = SiglipConfig(
+        text_config=sizes | {"vocab_size": 256_000, "max_position_embeddings": 64},
+        vision_config=sizes | {"image_size": IMAGE_SIZE, "patch_size": 16},
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        SiglipModel(config).save_pretrained(folder)
+    tokens = {token: index for index, token in enumerate(["<pad>", "<eos>", "<bos>", "<unk>", "▁", *ascii_letters])}
+    GemmaTokenizer(vocab=tokens, padding_side="right", model_input_names=["input_ids"]).save_pretrained(folder)
+    SiglipImageProcessor(size={"height": IMAGE_SIZE, "width": IMAGE_SIZE}).save_pretrained(folder)
     return f"hf:{folder}"

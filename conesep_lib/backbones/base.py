@@ -17,9 +17,7 @@ from conesep_lib.backbones.families import family_of
 from conesep_lib.datasets.pixels import square_pixels
 from conesep_lib.errors import ConeSepError
 
-FIRST_VERSION = (
-    "4197f177404b1dff96fcb7b3b08a3ac5"  # how the first release spelt version 1, in its caches and run folders
-)
+FIRST_VERSION = "4197f177404b1dff96fcb7b3b08a3ac5"  # version 1, as the first release's caches and run folders spell it
 
 
 class Encoder(ABC):
@@ -32,6 +30,7 @@ class Encoder(ABC):
     max_aspect: float = 1.0  # pictures are padded to this shape, then cropped square
     own_preprocessing = False  # if so, `preprocess` is given pictures at their full size
     may_use_bf16 = False
+    needs_lower_case = False  # it was trained on lower-case texts, and its tokenizer keeps capitals
 
     @property
     def device(self) -> torch.device:
@@ -94,7 +93,8 @@ class Backbone:
         if (local := Path(self.source)).is_absolute() and local.exists():
             files = sorted(local.glob("[!.]*")) if local.is_dir() else [local]
             identity = [self.name.partition(":")[0], *(file_digest(file) for file in files if file.is_file())]
-        return digest(FIRST_VERSION if self.version == 1 else str(self.version), *identity)
+        first = self.version == 1 or family_of(self.name).one_cache
+        return digest(FIRST_VERSION if first else str(self.version), *identity)
 
     def load(self, device: torch.device) -> Encoder:
         try:
@@ -105,6 +105,8 @@ class Backbone:
                 with suppress(Exception), _offline():  # not downloaded yet, or a fault that the next try names
                     encoder = family.load(self)
                 encoder = encoder or family.load(self)
+        except ConeSepError as error:
+            raise ConeSepError(f"backbone: {self.name!r} cannot be used: {error}") from None
         except Exception as error:  # the hub, open_clip and transformers raise many types
             others = [f"-p backbone {name}" for name in ("siglip", "small") if self.name not in (name, "small")]
             raise ConeSepError(

@@ -14,6 +14,7 @@ from conesep_lib._support.progress import notice
 from conesep_lib._support.storage import cache_root, read_json, write_json, write_tensors
 from conesep_lib.backbones.base import Backbone, Encoder
 from conesep_lib.backbones.encode import encode_images, encode_noise, encode_texts
+from conesep_lib.backbones.families import family_of
 from conesep_lib.backbones.feature_table import FeatureTable
 from conesep_lib.backbones.shards import Compute, Location, exclusive, fetch_rows
 from conesep_lib.datasets.base import Images
@@ -30,6 +31,11 @@ class FeatureCache:
         self._key = backbone.key()
         self._root = cache_root() / f"features-v{FORMAT}" / self._key
         self._description = self._read_description() or self._describe()
+        self._lower_case = False
+        if backbone.version > 1 and family_of(backbone.name).one_cache:
+            if "needs_lower_case" not in self._description:  # described by version 1, which did not ask
+                self._description = self._describe()
+            self._lower_case = self._description["needs_lower_case"]
         self.composer_spec: dict[str, Any] = self._description["composer"]
 
     @property
@@ -38,7 +44,7 @@ class FeatureCache:
 
     @property
     def fingerprint(self) -> str:
-        return digest(self._key, self.weights_digest)
+        return digest(self._key, self.weights_digest, *(["lower case"] if self._lower_case else []))
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -48,6 +54,7 @@ class FeatureCache:
         return self._table("images", images.digests, lambda at: encode_images(self.checked_encoder, images.open, at))
 
     def texts(self, texts: list[str]) -> FeatureTable:
+        texts = self._as_read(texts)
         by_length = sorted(texts, key=len)  # batches of like length waste little on padding
         locations = self._fetch(
             "texts",
@@ -63,7 +70,7 @@ class FeatureCache:
         def compute(at: list[int]) -> Iterator[Tensor]:
             yield self.checked_encoder.overflows([texts[i] for i in at])[:, None]
 
-        table = self._table("overflows", [digest(text) for text in texts], compute)
+        table = self._table("overflows", [digest(text) for text in self._as_read(texts)], compute)
         return table[torch.arange(len(texts))][:, 0].bool().cpu()
 
     def noise(self) -> dict[str, FeatureTable]:
@@ -92,6 +99,9 @@ class FeatureCache:
     def release_backbone(self) -> None:
         for name in ("encoder", "_loaded_digest"):
             vars(self).pop(name, None)
+
+    def _as_read(self, texts: list[str]) -> list[str]:
+        return [text.lower() for text in texts] if self._lower_case else texts
 
     def _table(self, kind: str, keys: list[str], compute: Compute) -> FeatureTable:
         return FeatureTable(self._fetch(kind, keys, compute), self.device)
@@ -135,6 +145,7 @@ class FeatureCache:
             "weights": weights,
             "composer": self.encoder.composer_spec(),
             "composer_weights": weights_digest(start),
+            "needs_lower_case": self.encoder.needs_lower_case,
         }
         with exclusive(self._root):
             write_tensors(self._root / weights / "composer.safetensors", start)

@@ -51,10 +51,8 @@ def _encode(
     encoder: Encoder, read: Callable[[Any], Any], forward: Callable[[Any], Tensor], items: Sequence[Any], size: int
 ) -> Iterator[Tensor]:
     """On a CPU each core takes whole batches. For a card, the cores read batches while it works."""
-    batches, on_cpu = (
-        [items[start : start + size] for start in range(0, len(items), size)],
-        encoder.device.type == "cpu",
-    )
+    batches = [items[start : start + size] for start in range(0, len(items), size)]
+    on_cpu = encoder.device.type == "cpu"
 
     @torch.no_grad()
     def encoded(inputs: Any, bf16: bool) -> Tensor:

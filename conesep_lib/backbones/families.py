@@ -1,6 +1,6 @@
 """The one table of backbone families: how each is named, which file loads it, and the defaults that suit it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 DEFAULT_CLIP = "ViT-B-32:laion2b_s34b_b79k"
 NO_BACKBONE = "none"
@@ -17,6 +17,7 @@ class Family:
     epochs: int = 12
     warmup_epochs: int = 3
     any_image_size: bool = False
+    one_cache: bool = False  # for all its versions, which differ only in the texts that they look up
 
 
 _BLIP2 = Family("blip2", 2, 2e-5, {"cirr": 1e-5}, epochs=20, warmup_epochs=2)
@@ -24,7 +25,7 @@ _TRANSFORMERS = Family("huggingface", learning_rate=2e-3, epochs=8, warmup_epoch
 FAMILIES = {  # a name that ends in a colon is followed by a repository, a folder or a tag
     "small": Family("small", learning_rate=2e-3, any_image_size=True),
     "siglip": _TRANSFORMERS,
-    "hf:": _TRANSFORMERS,
+    "hf:": replace(_TRANSFORMERS, version=2, one_cache=True),  # version 2 gives SigLIP 2 its texts in lower case
     "blip2": _BLIP2,
     "blip2:": _BLIP2,
     "*:": Family("openclip", version=2),  # MODEL:WEIGHTS, hf-hub:… and local-dir:…

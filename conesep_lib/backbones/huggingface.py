@@ -9,11 +9,14 @@ from PIL.Image import Image
 from torch import Tensor
 from torch.nn.functional import normalize
 from transformers import AutoConfig, AutoImageProcessor, AutoModel, AutoTokenizer
+from transformers.utils import has_file
 from transformers.utils import logging as transformers_logging
 
 from conesep_lib.backbones.base import Backbone, Encoder
+from conesep_lib.errors import ConeSepError
 
 SIGLIP = "google/siglip-base-patch16-224"
+SIGLIP2_VOCABULARY = 256_000  # tokens; nothing else in its configuration tells it from SigLIP
 
 
 class TransformersEncoder(Encoder):
@@ -21,12 +24,17 @@ class TransformersEncoder(Encoder):
 
     own_preprocessing = may_use_bf16 = True
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, version: int) -> None:
         config = AutoConfig.from_pretrained(source, trust_remote_code=False)
-        if not (hasattr(config, "vision_config") and hasattr(config, "text_config")) or hasattr(
-            config, "qformer_config"
-        ):
-            raise ValueError(f"a {config.model_type} model is not one of an image tower and a text tower")
+        if not {"vision_config", "text_config"} <= vars(config).keys() or hasattr(config, "qformer_config"):
+            raise ConeSepError(f"hf: takes an image tower with a text tower, and this is a {config.model_type} model.")
+        if config.model_type == "siglip2":  # SigLIP 2's models of a fixed size have the type "siglip"
+            raise ConeSepError(
+                "it is a NaFlex model, which gives each image its own shape, and hf: takes models of one fixed size. "
+                "Use one such as hf:google/siglip2-base-patch16-224."
+            )
+        self.needs_lower_case = config.model_type == "siglip" and config.text_config.vocab_size == SIGLIP2_VOCABULARY
+        self._lower_case = self.needs_lower_case and version > 1  # older run folders were trained on texts as typed
         self.model = self.clip = pretrained_model(AutoModel, source, config)
         self.tokenizer = pretrained_tokenizer(source)
         self.processor = AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
@@ -42,12 +50,15 @@ class TransformersEncoder(Encoder):
     def encode_texts(self, texts: list[str]) -> Tensor:
         # SigLIP reads a text's vector at the last position, so every text is padded to the full length.
         tokens = self.tokenizer(
-            texts, padding="max_length", truncation=True, max_length=self.length, return_tensors="pt"
+            self._plain(texts), padding="max_length", truncation=True, max_length=self.length, return_tensors="pt"
         )
         return normalize(self.clip.get_text_features(**tokens.to(self.device)).pooler_output.float(), dim=1)
 
     def overflows(self, texts: list[str]) -> Tensor:
-        return longer_than(self.length, self.tokenizer, texts)
+        return longer_than(self.length, self.tokenizer, self._plain(texts))
+
+    def _plain(self, texts: list[str]) -> list[str]:
+        return [text.lower() for text in texts] if self._lower_case else texts
 
     def composer_spec(self) -> dict[str, Any]:
         return {"kind": "aligned"}
@@ -55,7 +66,7 @@ class TransformersEncoder(Encoder):
 
 def load(backbone: Backbone) -> Encoder:
     with errors_only():  # SigLIP's configuration draws warnings about tokens that it never uses
-        return TransformersEncoder(backbone.source or SIGLIP)
+        return TransformersEncoder(backbone.source or SIGLIP, backbone.version)
 
 
 @contextmanager
@@ -70,13 +81,26 @@ def errors_only() -> Iterator[None]:
 
 
 def pretrained_model(architecture: Any, source: str, config: Any) -> Any:
-    model, report = architecture.from_pretrained(
-        source, config=config, dtype=torch.float32, use_safetensors=True, output_loading_info=True
-    )
+    try:
+        model, report = architecture.from_pretrained(
+            source, config=config, dtype=torch.float32, use_safetensors=True, output_loading_info=True
+        )
+    except OSError:
+        if _has_weights(source, "pytorch_model.bin") and not _has_weights(source, "model.safetensors"):
+            raise ConeSepError(
+                "it has only .bin weights, which are pickles and can run code when loaded. If you trust them, convert "
+                "them with AutoModel.from_pretrained(NAME).save_pretrained(FOLDER), and copy the model's tokenizer "
+                "and preprocessor files to that folder."
+            ) from None
+        raise
     # transformers fills what a checkpoint lacks with random numbers, and only logs it.
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"it lacks {len(missing)} tensors of a {type(model).__name__}, such as {missing[0]}")
     return model
+
+
+def _has_weights(source: str, file: str) -> bool:
+    return has_file(source, file) or has_file(source, f"{file}.index.json")  # whole, or in shards
 
 
 def pretrained_tokenizer(source: str, **options: Any) -> Any:
