@@ -74,6 +74,14 @@ def spoiled(value):
         ({"texts": np.array(["is red"])}, "texts must be numbers"),
         ({"texts": np.array([{}], dtype=object)}, "texts cannot be read as plain numbers"),
         ({"images": spoiled(np.nan)}, "images holds NaN or infinity in 1 rows, the first of them row 7"),
+        ({"images": spoiled(1e25)}, r"images holds values beyond ±1e\+12 in 1 rows, the first of them row 7"),
+        ({"texts": lambda rows: rows.astype(float) * -1e300}, "texts holds values beyond"),
+        ({"texts": np.zeros_like}, "texts is all zeros"),
+        ({"images": lambda rows: rows * 1e-25}, "images is all zeros"),
+        ({"images": np.ones_like}, "train has the same vector as reference and target"),
+        ({"train": lambda rows: rows[:, [0, 1, 0]]}, "train has the same vector as reference and target"),
+        ({"evaluation": lambda rows: rows[:, [2, 1, 2]]}, "evaluation has the same vector as reference and target"),
+        ({"evaluation": synthetic.TRAIN[:50].numpy()}, "evaluation has only rows that are also in train"),
         ({"train": lambda rows: rows.T}, r"train must have the shape \[N, 3\]"),
         ({"train": spoiled(-1)}, r"train holds -1 at \[7, 0\]"),
         ({"train": spoiled(np.nan)}, "train must hold whole numbers"),
@@ -88,6 +96,21 @@ def spoiled(value):
 def test_a_wrong_array_is_refused_by_name(config, arrays, message):
     with pytest.raises(ConeSepError, match=f"own.npz: {message}"):
         prepare(config(**arrays))
+
+
+def test_a_few_zero_vectors_or_leaked_rows_are_pointed_out(config, capsys):
+    prepare(config())
+    assert "own.npz" not in capsys.readouterr().err
+    prepare(config(texts=spoiled(0), evaluation=synthetic.TRIPLETS[381:].numpy()))
+    said = capsys.readouterr().err
+    assert "1 rows of texts are all zeros, the first of them row 7" in said and "3 of 131 evaluation rows" in said
+
+
+@pytest.mark.parametrize("shared_space", [False, True])
+def test_the_largest_values_that_are_accepted_still_train(config, shared_space):
+    scaled = dict.fromkeys(["images", "texts"], lambda rows: rows / np.abs(rows).max() * embeddings.LARGEST * 0.99)
+    experiment = prepare(config({"method": "infonce", "sigma": 0}, shared_space=shared_space, **scaled))
+    assert experiment.evaluate(experiment.trainer().fit().composer).score > synthetic.LEARNED
 
 
 def test_a_wrong_file_or_setting_is_refused(config, tmp_path, monkeypatch):

@@ -10,12 +10,14 @@ from PIL.Image import Image
 from torch import Tensor
 
 from conesep_lib._support.digests import digest
+from conesep_lib._support.progress import notice
 from conesep_lib.datasets.base import RECALL_PROTOCOL, Dataset, Images, Queries, Vectors, first_equal
 from conesep_lib.datasets.settings import DataSettings
 from conesep_lib.errors import ConeSepError
 
 REQUIRED, OPTIONAL = ("images", "texts", "train", "evaluation"), ("gallery", "noise", "shared_space")
 MAX_BYTES = 8_000_000_000  # unpacked
+LARGEST = 1e12  # sums of squares of larger values overflow float32, and those of values below 1 / LARGEST vanish
 
 
 @dataclass
@@ -63,10 +65,12 @@ def read(config: DataSettings) -> Dataset:
         if len(lost := evaluation[~torch.isin(evaluation[:, 2], gallery), 2]):
             raise _fault(path, "gallery", f"lacks {len(lost)} targets of evaluation, such as image {int(lost[0])}")
 
-    train[:, 1] = first_equal([digest(row) for row in texts])[train[:, 1]]  # swapping equal texts is not noise
+    digests, first_text = [digest(row) for row in images], first_equal([digest(row) for row in texts])
+    _check_triplets(path, train, evaluation, first_equal(digests), first_text)
+    train[:, 1] = first_text[train[:, 1]]  # swapping equal texts is not noise
     return Dataset(
         "embeddings",
-        _ImageVectors([f"image {row}" for row in range(len(images))], [digest(row) for row in images], images),
+        _ImageVectors([f"image {row}" for row in range(len(images))], digests, images),
         [f"text {row}" for row in range(len(texts))],
         train,
         [Queries(evaluation, gallery)],
@@ -86,9 +90,7 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
         sizes = {entry.filename.removesuffix(".npy"): entry.file_size for entry in archive.infolist()}
     if absent := [name for name in REQUIRED if name not in sizes]:
         raise _fault(path, absent[0], f"is missing. It holds {', '.join(sizes)}, and needs {', '.join(REQUIRED)}")
-    if unknown := [
-        name for name in sizes if name not in REQUIRED + OPTIONAL
-    ]:  # a misspelt gallery would move the score
+    if unknown := sorted(sizes.keys() - {*REQUIRED, *OPTIONAL}):  # a misspelt gallery would move the score
         raise _fault(path, unknown[0], f"is no array that is read. Remove it, or name it {' or '.join(OPTIONAL)}")
     if sum(sizes.values()) > MAX_BYTES:
         raise ConeSepError(f"{path.name} is over the limit of {MAX_BYTES:,} bytes, unpacked. Use fewer vectors.")
@@ -105,10 +107,31 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
 def _vectors(path: Path, name: str, array: np.ndarray) -> Tensor:
     if array.ndim != 2 or not array.size or array.dtype.kind not in "fiu":
         raise _fault(path, name, f"must be numbers with a row for each vector, not {array.dtype} {list(array.shape)}")
-    rows = torch.from_numpy(np.ascontiguousarray(array, np.float32))
-    if len(bad := (~rows.isfinite().all(1)).nonzero()):
-        raise _fault(path, name, f"holds NaN or infinity in {len(bad)} rows, the first of them row {int(bad[0])}")
-    return rows
+    peaks = np.maximum(array.max(1).astype(float), -array.min(1).astype(float))  # each row's largest size
+    for bad, what in ((~np.isfinite(peaks), "NaN or infinity"), (peaks > LARGEST, f"values beyond ±{LARGEST:.0e}")):
+        if bad.any():
+            raise _fault(path, name, f"holds {what} in {bad.sum()} rows, the first of them row {bad.argmax()}")
+    if (zero := peaks < 1 / LARGEST).all():
+        raise _fault(path, name, f"is all zeros, or within ±{1 / LARGEST:.0e} of zero. Check the code that made it")
+    if zero.any():
+        notice(f"{path.name}: {zero.sum():,} rows of {name} are all zeros, the first of them row {zero.argmax()}.")
+    return torch.from_numpy(np.ascontiguousarray(array, np.float32))
+
+
+def _check_triplets(path: Path, train: Tensor, evaluation: Tensor, first_image: Tensor, first_text: Tensor) -> None:
+    """Equal vectors count as one, whichever rows hold them."""
+    plain = {}
+    for name, rows in (("train", train), ("evaluation", evaluation)):
+        references, texts, targets = first_image[rows[:, 0]], first_text[rows[:, 1]], first_image[rows[:, 2]]
+        if references.equal(targets):
+            raise _fault(path, name, "has the same vector as reference and target in every row, so nothing changes")
+        plain[name] = list(zip(references.tolist(), texts.tolist(), targets.tolist(), strict=True))
+    if (seen := sum(map(set(plain["train"]).__contains__, plain["evaluation"]))) == len(evaluation):
+        raise _fault(path, "evaluation", "has only rows that are also in train. Hold some triplets out of training")
+    if seen:
+        notice(
+            f"{path.name}: {seen:,} of {len(evaluation):,} evaluation rows are also in train, which lifts the score."
+        )
 
 
 def _indices(path: Path, name: str, array: np.ndarray, limits: list[int]) -> Tensor:
