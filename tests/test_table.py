@@ -4,14 +4,21 @@ import gzip
 import io
 import json
 import shutil
+from pathlib import Path
 from unicodedata import normalize
+from zipfile import ZipFile
 
 import numpy as np
+import openpyxl
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+from colour_table import chain, prepared  # noqa: F401
 from PIL import Image
 
-from conesep_lib import ConeSepError, Config
+from conesep_lib import ConeSepError, Config, train
+from conesep_lib.audit import Review, audit, prepare_table, write_audit, write_cleaned
 from conesep_lib.datasets import formats, load_dataset
 
 ROWS = [
@@ -55,6 +62,43 @@ def saved(how, **options):
     return file.getvalue()
 
 
+def workbook(change=lambda sheet: None, **cells):
+    book = openpyxl.Workbook()
+    for row in [HEADER, *ROWS]:
+        book.active.append(row)
+    for place, value in cells.items():
+        book.active[place] = value
+    change(book.active)
+    book.save(file := io.BytesIO())
+    return file.getvalue()
+
+
+def with_result(content, attribute, result):
+    """openpyxl stores no result for a formula, so this writes one into the cell B2, as a spreadsheet does."""
+    with ZipFile(io.BytesIO(content)) as old, ZipFile(file := io.BytesIO(), "w") as new:
+        for name in old.namelist():
+            part = old.read(name).decode().replace('<c r="B2">', f'<c r="B2" {attribute}>')
+            new.writestr(name, part.replace("<v />", "<v></v>").replace("<v></v>", f"<v>{result}</v>"))
+    return file.getvalue()
+
+
+def with_copy(state):
+    def change(sheet):
+        copy = sheet.parent.copy_worksheet(sheet)
+        copy.sheet_state, copy["B2"] = state, "an older text"
+        sheet.parent.move_sheet(copy, -1)
+        sheet.parent.active = 1
+
+    return workbook(change)
+
+
+def parquet(**changes):
+    """A change is a function from the usual cell to the stored one."""
+    columns = {name: [changes.get(name, str)(row[at]) for row in ROWS] for at, name in enumerate(HEADER)}
+    pq.write_table(pa.table(columns), file := io.BytesIO())
+    return file.getvalue()
+
+
 CLEAN = written([HEADER, *ROWS])
 OBJECTS = [dict(zip(HEADER, row, strict=True)) for row in ROWS]
 FORMS = {
@@ -77,6 +121,18 @@ FORMS = {
     "no_break_space.csv": CLEAN.replace("is red", "is\xa0red"),
     "sheet.xlsx": saved("to_excel", startrow=2),
     "columns.parquet": saved("to_parquet"),
+    "error_elsewhere.xlsx": workbook(E1="ratio", E2="#DIV/0!", E3="=1/2", E9="#DIV/0!", E10="=1/2"),
+    "formula.xlsx": with_result(workbook(B2="=LOWER(F1)"), 't="str"', ROWS[0][1]),
+    "merged_rows.xlsx": workbook(lambda sheet: [sheet.merge_cells(cells) for cells in ("D2:D3", "A6:A9", "F1:H9")]),
+    "hidden_copy.xlsx": with_copy("hidden"),
+    "binary.parquet": parquet(text=str.encode, reference=str.encode),
+    "binary_captions.parquet": parquet(text=lambda text: [text.encode(), None]),
+    "paths_only.parquet": parquet(target=lambda path: {"bytes": None, "path": path}),
+    "codec.parquet.gzip": saved("to_parquet", compression="gzip"),
+    "packed.parquet.gz": gzip.compress(saved("to_parquet")),
+    "packed.csv.gzip": gzip.compress(CLEAN.encode()),
+    "records.json": saved("to_json", orient="records"),
+    "long_note.csv": written([(*HEADER, "note"), *((*row, "x" * 140_000) for row in ROWS)]),
     "packed.csv.gz": gzip.compress(CLEAN.encode()),
     "array.json": json.dumps(OBJECTS, indent=2),
     "one_line.json": json.dumps(OBJECTS),
@@ -138,9 +194,10 @@ def test_an_encoding_and_other_column_names_can_be_given(read):
 CAPTIONS = ["is red.", "it's long 👗"]
 
 
-@pytest.mark.parametrize("cell", [CAPTIONS, repr(CAPTIONS), json.dumps(CAPTIONS), str(np.array(CAPTIONS))])
-def test_a_list_of_captions_is_joined(read, cell):
-    objects = [OBJECTS[0] | {"text": cell}, OBJECTS[2] | {"text": "[sic] a text"}]
+@pytest.mark.parametrize("form", [list, repr, json.dumps, lambda captions: str(np.array(captions))])
+@pytest.mark.parametrize("absent", [[], [None]])
+def test_a_list_of_captions_is_joined(read, form, absent):
+    objects = [OBJECTS[0] | {"text": form(CAPTIONS + absent)}, OBJECTS[2] | {"text": "[sic] a text"}]
     assert read(json.dumps(objects), "table.json").texts == ["is red and it's long 👗", "[sic] a text"]
 
 
@@ -200,7 +257,10 @@ REFUSED = {
     "open quote": (PLAIN + 'img/a.png,"is red,img/b.png\nimg/b.png,x,img/a.png\n', "line 3: a quotation mark"),
     "swallowed row": (PLAIN + 'img/a.png,"red,img/b.png\nimg/b.png,is 3",img/a.png\n', "line 3: .*swallowed"),
     "long text": (PLAIN + f"img/a.png,{'x' * 10_001},img/b.png\n", "line 3: the text has 10,001 characters"),
-    "huge text": (PLAIN + f"img/a.png,{'x' * 200_000},img/b.png\n", "line 3: .*far too long"),
+    "huge text": (PLAIN + f"img/a.png,{'x' * 200_000},img/b.png\n", "line 3: the text has 200,000 characters"),
+    "late latin-1": ((PLAIN + ",,\n" * 9000 + "très").encode("cp1252"), "line 9003: this is not UTF-8"),
+    "no texts": (written([HEADER, *((r, " ", y, split) for r, _, y, split in ROWS)]), "every text .* 'text' is empty"),
+    "long path": (CLEAN + f"{'x' * 30_000},x,img/a.png,val\n", r"^.{,200}x on line 7 .{,200}$"),
     "other split": (CLEAN.replace("val", "spare"), "line 4: split is 'spare'"),
     "test and val": (CLEAN.replace("val", "test", 1), "line 6: split is 'val', and earlier rows are 'test'"),
     "no val": (CLEAN.replace("val", "train"), "no row to score on"),
@@ -256,3 +316,94 @@ def test_the_held_out_share_ignores_seed_and_order_and_keeps_a_pair_together(rea
     assert first == second
     assert len(first) == 18 and len(datasets[0].train) == 72
     assert {(r, y) for r, _, y in first} == {(y, r) for r, _, y in first}
+
+
+REFUSED_FILES = {
+    "error.xlsx": (workbook(B3="#N/A"), "line 3: the text is the error #N/A"),
+    "formula.xlsx": (workbook(C4="=A2"), "line 4: the target is a formula with no stored result"),
+    "placeholder.xlsx": (with_result(workbook(B2="=LOWER(F1)"), "", 0), "line 2: the text is a formula"),
+    "merged.xlsx": (workbook(lambda sheet: sheet.merge_cells("A3:B3")), "line 3: the text is merged .* A3:B3"),
+    "stray.xlsx": (workbook(XFD1048576="x"), "reaches to the cell XFD1048576"),
+    "copy.xlsx": (with_copy("visible"), "several sheets"),
+    "latin.parquet": (parquet(text=lambda text: text.encode("cp1252")), "line 1: the text holds bytes that are not"),
+    "nested.parquet": (parquet(text=lambda text: [{"raw": text}]), "line 1: the text holds nested values"),
+    "damaged.parquet": (parquet(target=lambda _: {"bytes": b"x" * 9000, "path": None}), r"^.{,200}\(not an image\)"),
+    "misnamed.parquet.gz": (saved("to_parquet", compression="gzip"), "Not a gzipped file.*its name fits its format"),
+    "table.feather": (b"ARROW1\0\0", ".feather files are not read"),
+    "table.csv.zst": (b"\0", ".zst files are not read"),
+    **{
+        f"{orient}.json": (pd.DataFrame(ROWS, columns=HEADER).to_json(orient=orient), 'whole columns.*"records"')
+        for orient in ("columns", "index", "split", "table")
+    },
+}
+
+
+@pytest.mark.parametrize("name", REFUSED_FILES)
+def test_a_doubtful_file_of_another_format_is_refused_with_its_cause(read, name):
+    content, message = REFUSED_FILES[name]
+    with pytest.raises(ConeSepError, match=message):
+        read(content, name)
+
+
+def test_a_workbooks_cells_read_as_a_spreadsheet_shows_them(read):
+    cells = {"B2": "is red_x000D_\nand long", "E1": "note", "E2": "#DIV/0!", "E3": 2.0, "E4": "a_x1200_b", "E5": "=1/2"}
+    sheet = read(workbook(lambda sheet: sheet.merge_cells("B2:B3"), **cells), "table.xlsx").sheet
+    assert sheet.column("text")[:3] == ["is red\nand long", "is red\nand long", "null"]
+    assert [row[4] for row in sheet.cells] == ["#DIV/0!", "2", "a_x1200_b", "=1/2", ""]
+
+
+def test_pandas_row_labels_are_no_column_unless_they_have_a_name(read):
+    table = pd.DataFrame(ROWS, columns=HEADER, index=[7, 3, 9, 4, 0])
+    assert read(table.to_parquet(), "table.parquet").sheet.columns == list(HEADER)
+    assert read(table.set_index("target").to_parquet(), "table.parquet").fingerprint == read(CLEAN).fingerprint
+
+
+@pytest.mark.parametrize("name", ["clean.csv", "tabs.tsv", "array.json", "columns.parquet", "sheet.xlsx"])
+@pytest.mark.parametrize(("limit", "enough"), [("MAX_ROWS", 5), ("MAX_CELLS", 32)])
+def test_too_many_rows_or_cells_are_refused(read, name, limit, enough, monkeypatch):
+    monkeypatch.setattr(formats, limit, enough)
+    assert len(read(FORMS[name], name).rows) == 5
+    monkeypatch.setattr(formats, limit, enough // 2)
+    with pytest.raises(ConeSepError, match="over the limit"):
+        read(FORMS[name], name)
+
+
+def inside(folder, name=str):
+    return lambda path: {"bytes": (folder / path).read_bytes(), "path": name(path)}
+
+
+@pytest.mark.parametrize("name", [str, lambda path: None, lambda path: "same.png", lambda path: f"../../{path}"])
+def test_images_inside_parquet_read_as_their_files_do(read, name, tmp_path, monkeypatch):
+    expected, content = (
+        read(CLEAN).fingerprint,
+        parquet(reference=inside(tmp_path, name), target=inside(tmp_path, name)),
+    )
+    monkeypatch.setattr(formats, "MAX_BYTES", len(content) - 1)  # which does not count images
+    paths = [path.resolve() for path in read(content, "table.parquet").images.paths]
+    assert {(path.parent, path.suffix) for path in paths} == {(tmp_path / "runs/images/table", ".png")}
+    paths[0].unlink()
+    paths[1].write_bytes(paths[2].read_bytes())
+    assert read(content, "table.parquet").fingerprint == expected
+
+
+def test_images_inside_parquet_are_audited_cleaned_and_moved(prepared, tmp_path, monkeypatch):
+    (project := tmp_path / "project/data").mkdir(parents=True)
+    monkeypatch.delenv("CONESEP_RUNS")
+    monkeypatch.chdir(project.parent)
+    image = inside(tmp_path)
+    rows = [{"reference": image(first), "text": text, "target": image(last)} for first, text, last in chain(24)]
+    pq.write_table(pa.Table.from_pylist(rows), "data/train.parquet")
+    experiment = prepare_table(data_root="data/train.parquet", backbone="small", epochs=1, run_dir="runs/mine")
+    review, sheet = Review(experiment), experiment.dataset.sheet
+    ranked = write_audit(experiment, audit(experiment, folds=2), review)
+    assert ranked["target"].str.fullmatch(r"\.\./runs/images/train/\d+-\w{16}\.png").all()
+    assert train(experiment).finished and list(project.iterdir()) == [project / "train.parquet"]
+    review.decide({1: "drop", 2: f"target: {sheet.cell(9, 'target')}"})
+    write_cleaned(review, "cleaned.csv")
+
+    monkeypatch.chdir(tmp_path)
+    shutil.rmtree(tmp_path / "cache")
+    (tmp_path / "deeper").mkdir()
+    cleaned = load_dataset(Config(dataset="table", data_root=Path("project").rename("deeper/moved") / "cleaned.csv"))
+    targets = [cleaned.images.paths[target].read_bytes() for target in cleaned.rows[:, 2]]
+    assert targets == [row["target"]["bytes"] for row in [rows[9], *rows[2:]]]

@@ -3,6 +3,7 @@
 from importlib import import_module
 from pathlib import Path
 
+from conesep_lib._support.devices import explaining_memory
 from conesep_lib._support.storage import explaining_access
 from conesep_lib.datasets.base import Dataset
 from conesep_lib.datasets.settings import DataSettings
@@ -13,7 +14,7 @@ __all__ = ["Dataset", "load_dataset"]
 
 def load_dataset(config: DataSettings) -> Dataset:
     """Read and check the dataset that `config` names. No noise is added and nothing is encoded."""
-    with explaining_access(config.data_root):
+    with explaining_access(config.data_root), explaining_memory():
         if config.data_root and not Path(config.data_root).exists():
             raise ConeSepError(f"data_root: {config.data_root} does not exist. Name the place that holds the data.")
         return import_module(f"{__name__}.{config.dataset}").read(config)

@@ -72,7 +72,7 @@ def inspect_files(paths: Mapping[str, Path], missing_images: str) -> tuple[Image
     faults = {name: faults[name] for name in paths if name in faults}
 
     if faults and (missing_images != "skip" or len(faults) == len(paths)):
-        first = ", ".join(f"{name} ({fault})" for name, fault in list(faults.items())[:NAMES_SHOWN])
+        first = ", ".join(f"{_shortened(name)} ({fault})" for name, fault in list(faults.items())[:NAMES_SHOWN])
         remedy = (
             "Check that data_root names the right place and that the images are there."
             if len(faults) == len(paths)
@@ -81,6 +81,10 @@ def inspect_files(paths: Mapping[str, Path], missing_images: str) -> tuple[Image
         raise ConeSepError(f"{len(faults)} of {len(paths)} images cannot be used. The first: {first}. {remedy}")
     names = [name for name in paths if name not in faults]
     return ImageFiles(names, [digests[name] for name in names], [paths[name] for name in names]), faults
+
+
+def _shortened(name: str) -> str:
+    return name if len(name) < 200 else f"{name[:60]}…{name[-60:]}"
 
 
 def _decoding_faults(paths: Mapping[str, Path], digests: Mapping[str, str]) -> dict[str, str]:

@@ -4,77 +4,113 @@ import csv
 import gzip
 import io
 import json
+import re
+from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 from zipfile import ZipFile
 
-import pandas as pd
-
+from conesep_lib.datasets.cells import as_text
 from conesep_lib.errors import ConeSepError
 
-MAX_BYTES = 500_000_000  # unpacked
+MAX_BYTES, MAX_ROWS, MAX_CELLS = 500_000_000, 2_000_000, 30_000_000  # unpacked, and without images
 HEADER_WITHIN = 20  # rows
+PARQUET = re.compile(r"\.(parquet|pq)(\.(gzip|snappy|zstd?|brotli|lz4))?$")  # a codec that pyarrow undoes itself
+NOT_READ = re.compile(r"\.(xlsb?|ods|numbers|zip|tar|bz2|xz|zstd?|7z|arrow|feather|pkl|pickle|np[yz]|h5|db|sqlite)$")
 
-Records = list[tuple[int, list[str]]]  # a row's number, and its cells
+Records = Iterator[tuple[int, list[str]]]  # a row's number, and its cells
 Fit = Callable[[list[str]], int]  # how many of the wanted columns a row names
+
+csv.field_size_limit(MAX_BYTES)  # by default, 131,072 characters
 
 
 def fault(name: str, line: int, problem: str) -> ConeSepError:
     return ConeSepError(f"{name}, line {line}: {problem}")
 
 
-def read_records(path: Path, encoding: str, fit: Fit) -> Records:
-    """The format is that of the file's suffix. JSON's keys come first, as a header."""
+def read_records(path: Path, encoding: str, fit: Fit) -> list[tuple[int, list[str]]]:
+    return list(stream_records(path, encoding, fit))
+
+
+def stream_records(path: Path, encoding: str, fit: Fit) -> Records:
+    """The file's name decides its format. The keys of JSON and the columns of Parquet come first, as a header."""
     if not path.is_file():
         problem = "is not a file" if path.exists() else "does not exist"
         raise ConeSepError(f"data_root: {path} {problem}. Name the table itself, such as a CSV or .xlsx file.")
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if suffix in (".xls", ".ods", ".numbers", ".zip"):
-        raise ConeSepError(f"{path.name}: {suffix} files are not read. Save the table as .xlsx or CSV.")
-    _within_limit(path.name, path.stat().st_size)
+    cell_count = characters = 0
     try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-        _within_limit(path.name, len(content))
-        if suffix in BINARY:
-            return BINARY[suffix](path.name, io.BytesIO(content), fit)
+        for row_count, (line, cells) in enumerate(_records(path, encoding, fit)):
+            cell_count, characters = cell_count + len(cells), characters + sum(map(len, cells))
+            if row_count > MAX_ROWS or cell_count > MAX_CELLS or characters > MAX_BYTES:
+                raise _too_large(path)
+            yield line, cells
     except (ConeSepError, MemoryError):
         raise
     except Exception as error:  # gzip, zipfile, openpyxl and pyarrow raise many types
-        raise ConeSepError(f"data_root: could not read {path} as a {path.suffix} file: {error}") from None
-    lines = _decoded(path.name, content, encoding)
-    return (
-        _json(path.name, lines, fit) if suffix in (".json", ".jsonl", ".ndjson") else _separated(path.name, lines, fit)
+        problem = f"could not read {path} as a {path.suffix} file ({error})"
+        raise ConeSepError(
+            f"data_root: {problem}. Check that it is whole, and that its name fits its format."
+        ) from None
+
+
+def _too_large(path: Path) -> ConeSepError:
+    return ConeSepError(
+        f"{path.name} is over the limit for a table: {MAX_ROWS:,} rows, {MAX_CELLS:,} cells or {MAX_BYTES:,} bytes, "
+        "unpacked. Split it."
     )
 
 
-def _within_limit(name: str, size: int) -> None:
-    if size > MAX_BYTES:
-        raise ConeSepError(f"{name} is over the limit of {MAX_BYTES:,} bytes for a table, unpacked. Split it.")
+def _records(path: Path, encoding: str, fit: Fit) -> Records:
+    name = path.name.lower()
+    packed = name.endswith((".gz", ".gzip")) and not PARQUET.search(name)
+    name = Path(name).stem if packed else name
+    if (other := NOT_READ.search(name)) and not PARQUET.search(name):
+        raise ConeSepError(f"{path.name}: {other[0]} files are not read. Save the table as CSV, .xlsx or Parquet.")
+    with gzip.open(path) if packed else path.open("rb") as file:
+        if PARQUET.search(name) and not packed:  # the images inside may make it far larger than the limit
+            yield from _parquet(path, file)
+            return
+        if path.stat().st_size > MAX_BYTES or len(content := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+            raise _too_large(path)
+    lines = partial(_lines, path.name, content, encoding)
+    if PARQUET.search(name):
+        yield from _parquet(path, io.BytesIO(content))
+    elif name.endswith((".xlsx", ".xlsm")):
+        from conesep_lib.datasets.workbook import read_rows
+
+        if sum(entry.file_size for entry in ZipFile(io.BytesIO(content)).infolist()) > MAX_BYTES:
+            raise _too_large(path)
+        yield from read_rows(path.name, io.BytesIO(content), fit, HEADER_WITHIN, MAX_CELLS)
+    elif name.endswith((".json", ".jsonl", ".ndjson")):
+        yield from _json(path, "".join(lines()).rstrip(), fit)
+    else:
+        yield from _separated(path.name, lines, fit)
 
 
-def _decoded(name: str, content: bytes, encoding: str) -> list[str]:
+def _lines(name: str, content: bytes, encoding: str) -> Iterator[str]:
     remedy = (
         f"this is not {encoding.upper()} text. Pass its encoding: -p encoding cp1252 for Excel's CSV in Western "
         'Europe, or -p encoding utf-16 for its "Unicode text". Or save it as "CSV UTF-8" or .xlsx.'
     )
     try:
-        lines = io.StringIO(content.decode(encoding).removeprefix("\ufeff"), newline=None).readlines()
+        text = io.TextIOWrapper(file := io.BytesIO(content), encoding)
+        for number, line in enumerate(text, 1):
+            if "\0" in line:  # UTF-16 without its mark passes for UTF-8
+                raise fault(name, number, f"it holds a NUL character. Remove that, or else {remedy}")
+            yield line.removeprefix("\ufeff") if number == 1 else line
     except LookupError:
         raise ConeSepError(f"encoding: {encoding!r} is not one that Python knows, such as utf-8 or cp1252.") from None
-    except UnicodeError as error:
-        raise fault(name, len(content[: getattr(error, "start", 0) + 1].splitlines()), remedy) from None
-    for number, line in enumerate(lines, 1):
-        if "\0" in line:  # UTF-16 without its mark passes for UTF-8
-            raise fault(name, number, f"it holds a NUL character. Remove that, or else {remedy}")
-    return lines
+    except UnicodeError as error:  # which counts from the start of the last block that was read
+        at = file.tell() - len(error.object) + error.start if isinstance(error, UnicodeDecodeError) else 0
+        raise fault(name, len(content[: at + 1].splitlines()), remedy) from None
 
 
-def _separated(name: str, lines: list[str], fit: Fit) -> Records:
+def _separated(name: str, lines: Callable[[], Iterator[str]], fit: Fit) -> Records:
     """Rows are split by `csv`, as in pandas, which itself would pad short rows and lose count of lines."""
-    top = [line[:10_000] for line in lines[:HEADER_WITHIN]]
+    top = [line[:10_000] for line in islice(lines(), HEADER_WITHIN)]
 
     def fit_under(separator: str) -> int:
         return max(
@@ -82,15 +118,15 @@ def _separated(name: str, lines: list[str], fit: Fit) -> Records:
         )
 
     separator = max(",;\t", key=fit_under)
-    try:
-        return list(_split(name, lines, delimiter=separator))
-    except ConeSepError:
-        if separator != "\t":
-            raise
-        return list(_split(name, lines, delimiter=separator, quoting=csv.QUOTE_NONE))  # plain TSV quotes nothing
+    if separator == "\t":
+        try:
+            deque(islice(_split(name, lines(), delimiter=separator), MAX_ROWS + 1), maxlen=0)
+        except ConeSepError:  # plain TSV quotes nothing
+            return _split(name, lines(), delimiter=separator, quoting=csv.QUOTE_NONE)
+    return _split(name, lines(), delimiter=separator)
 
 
-def _split(name: str, lines: list[str], **dialect: Any) -> Iterator[tuple[int, list[str]]]:
+def _split(name: str, lines: Iterator[str], **dialect: Any) -> Records:
     reader, line = csv.reader(lines, skipinitialspace=True, strict=True, **dialect), 1
     try:
         for cells in reader:
@@ -98,52 +134,43 @@ def _split(name: str, lines: list[str], **dialect: Any) -> Iterator[tuple[int, l
             line = reader.line_num + 1
     except csv.Error as error:
         problem = (
-            f"a quotation mark is out of place, or a cell is far too long ({error}). "
+            f"a quotation mark is out of place ({error}). "
             'Put a cell that holds quotation marks between two more, and double those inside: "a 3"" heel".'
         )
         raise fault(name, line, problem) from None
 
 
-def _excel(name: str, file: io.BytesIO, fit: Fit) -> Records:
-    _within_limit(name, sum(entry.file_size for entry in ZipFile(file).infolist()))
-    sheets = pd.read_excel(file, sheet_name=None, header=None, dtype=str, na_filter=False, engine="openpyxl")
-    rows = {title: sheet.to_numpy().tolist() for title, sheet in sheets.items()}
-    fits = {title: max(map(fit, islice(each, HEADER_WITHIN)), default=0) for title, each in rows.items()}
-    best = [title for title in fits if fits[title] == max(fits.values())]
-    if len(best) > 1 and fits[best[0]]:
-        raise ConeSepError(f"{name} has triplets on several sheets: {', '.join(best)}. Save one as a file of its own.")
-    return list(enumerate(rows[best[0]], 1))
-
-
-def _parquet(name: str, file: io.BytesIO, fit: Fit) -> Records:
+def _parquet(path: Path, file: IO[bytes] | gzip.GzipFile) -> Records:
     from pyarrow.parquet import ParquetFile
 
-    table, size = ParquetFile(file), 0
-    for batch in table.iter_batches(1024):  # its own count of bytes leaves repeated values out
-        _within_limit(name, size := size + batch.nbytes)
-    rows = table.read().to_pylist()
-    return [(0, table.schema_arrow.names), *enumerate(([_as_text(cell) for cell in row.values()] for row in rows), 1)]
+    table = ParquetFile(file, pre_buffer=False)
+    if table.metadata.num_rows > MAX_ROWS:
+        raise _too_large(path)
+    names = table.schema_arrow.names
+    kept = [at for at, name in enumerate(names) if not name.startswith("__index_level_")]  # pandas' row labels
+    yield 0, [names[at] for at in kept]
+    batches = ([batch[at].to_pylist() for at in kept] for batch in table.iter_batches(128))
+    for number, row in enumerate((row for columns in batches for row in zip(*columns, strict=True)), 1):
+        yield number, [as_text(value, path) for value in row]
 
 
-BINARY = {".xlsx": _excel, ".xlsm": _excel, ".parquet": _parquet}
-
-
-def _json(name: str, lines: list[str], fit: Fit) -> Records:
+def _json(path: Path, text: str, fit: Fit) -> Records:
     """An array of objects, or one object a line. A row's number is the line on which its object opens."""
-    text, at, line = "".join(lines).rstrip(), 0, 1
-    between = " \t\n"
+    name, at, line, between = path.name, 0, 1, " \t\n"
     if text.lstrip().startswith("[") and text.lstrip("[ \t\n")[:1] in ("{", "]"):
         if not text.endswith("]"):
-            raise fault(name, len(lines), "the array is not closed. Is the file cut short?")
+            raise fault(name, text.count("\n") + 1, "the array is not closed. Is the file cut short?")
         text, between = text[:-1].replace("[", " ", 1), " \t\n,"
     rows: list[tuple[int, dict[str, str]]] = []
     spelling: dict[str, str] = {}  # each column, under the name that it first had
     while at < len(text):
+        if len(rows) > MAX_ROWS:
+            raise _too_large(path)
         start = at
         if text[at] in between:
             at += 1
         else:
-            row, at = _object(name, text, at, line)
+            row, at = _object(path, text, at, line)
             keys = [key.strip().lower() if fit([key]) or key.strip().lower() == "split" else key for key in row]
             if len(set(keys)) < len(keys):
                 raise fault(name, line, "more than one column has the same name, but for its case.")
@@ -154,8 +181,9 @@ def _json(name: str, lines: list[str], fit: Fit) -> Records:
         line += text.count("\n", start, at)
     if len(rows) > 1 and rows[0][0] == rows[-1][0]:  # all on one line, so count the objects
         rows = [(number, row) for number, (_, row) in enumerate(rows, 1)]
-    header = [(rows[0][0], list(spelling.values()))] if rows else []
-    return header + [(number, [row.get(key, "") for key in spelling]) for number, row in rows]
+    if rows:
+        yield rows[0][0], list(spelling.values())
+    yield from ((number, [row.get(key, "") for key in spelling]) for number, row in rows)
 
 
 def _unrepeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -167,21 +195,18 @@ def _unrepeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 DECODER = json.JSONDecoder(object_pairs_hook=_unrepeated, parse_constant=lambda _: None)
 
 
-def _object(name: str, text: str, at: int, line: int) -> tuple[dict[str, str], int]:
+def _object(path: Path, text: str, at: int, line: int) -> tuple[dict[str, str], int]:
     remedy = (
-        'Each triplet must be one JSON object, such as {"reference": "a.jpg", "text": "is red", "target": "b.jpg"}.'
+        'Each triplet must be one JSON object, such as {"reference": "a.jpg", "text": "is red", "target": "b.jpg"}. '
+        'pandas writes that with to_json(orient="records").'
     )
     try:
         parsed, end = DECODER.raw_decode(text, at)
-        _as_text([parsed]).encode()  # half of an escaped surrogate pair parses, but is not text
+        json.dumps(parsed, ensure_ascii=False).encode()  # half of an escaped surrogate pair parses, but is not text
     except (ValueError, RecursionError) as error:
-        raise fault(name, line, f"this is not valid JSON ({getattr(error, 'msg', error)}). {remedy}") from None
+        raise fault(path.name, line, f"this is not valid JSON ({getattr(error, 'msg', error)}). {remedy}") from None
     if not isinstance(parsed, dict):
-        raise fault(name, line, f"this is not a JSON object. {remedy}")
-    return {key: _as_text(value) for key, value in parsed.items()}, end
-
-
-def _as_text(value: Any) -> str:
-    if isinstance(value, list | dict | bool):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return "" if value is None else str(value)
+        raise fault(path.name, line, f"this is not a JSON object. {remedy}")
+    if parsed and all(isinstance(each, list | dict) and "bytes" not in each for each in parsed.values()):
+        raise fault(path.name, line, f"this object holds whole columns or a whole table. {remedy}")
+    return {key: as_text(value, path) for key, value in parsed.items()}, end

@@ -25,6 +25,14 @@ def open_picture(path: Path, size: int | None = None) -> Image.Image:
         return as_seen(file)
 
 
+def usual_suffix(content: bytes) -> str:
+    """For an image that comes without a name, such as ".png"."""
+    try:
+        return f".{Image.open(io.BytesIO(content), formats=_formats()).format}".lower()
+    except Exception:  # the check of the images names the fault
+        return ""
+
+
 @cache
 def _formats() -> tuple[str, ...]:
     from pillow_heif import register_heif_opener  # here, so that training on embeddings does without it

@@ -3,10 +3,12 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 
 from conesep_lib._support.csv_files import as_written
-from conesep_lib.datasets.formats import HEADER_WITHIN, fault, read_records
+from conesep_lib.datasets.cells import Unusable
+from conesep_lib.datasets.formats import HEADER_WITHIN, fault, stream_records
 from conesep_lib.errors import ConeSepError
 
 USUAL_NAMES = {  # in lower case, and without spaces or signs. The first of each wins over the rest.
@@ -45,16 +47,23 @@ def read_sheet(path: Path, encoding: str = "utf-8", columns: Sequence[str] = ())
         keys = set(map(_key, cells))
         return sum(not keys.isdisjoint(each) for each in names.values())
 
-    records = [(line, cells) for line, cells in read_records(path, encoding, fit) if any(map(str.strip, cells))]
-    if not records:
+    records = ((line, cells) for line, cells in stream_records(path, encoding, fit) if any(map(str.strip, cells)))
+    if not (top := list(islice(records, HEADER_WITHIN))):
         raise ConeSepError(f"{path.name} has no rows. It needs the columns {', '.join(names)}, and a row a triplet.")
-    at = max(range(len(records[:HEADER_WITHIN])), key=lambda row: (fit(records[row][1]), -row))
-    (line, header), rows = records[at], records[at + 1 :]
-    places = _places(path.name, line, header, names)
-    if not rows:
+    at = max(range(len(top)), key=lambda row: (fit(top[row][1]), -row))
+    line, header = top[at]
+    sheet = Sheet(path.name, header, [], [], _places(path.name, line, header, names))
+    for line, cells in chain(top[at + 1 :], records):
+        cells = _fitted(path.name, line, cells, len(header), sheet.places)
+        for part, place in sheet.places.items():
+            if isinstance(cell := cells[place], Unusable):
+                raise fault(path.name, line, f"the {part} {cell.problem}")
+        if any(cell.strip() and not isinstance(cell, Unusable) for cell in cells):  # not just a formula, filled down
+            sheet.lines.append(line)
+            sheet.cells.append(cells)
+    if not sheet.cells:
         raise ConeSepError(f"{path.name} has no rows under its header.")
-    cells = [_fitted(path.name, line, cells, len(header), places) for line, cells in rows]
-    return Sheet(path.name, header, [line for line, _ in rows], cells, places)
+    return sheet
 
 
 def our_column(header: Sequence[str], name: str) -> int | None:

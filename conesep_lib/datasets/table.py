@@ -22,7 +22,7 @@ from conesep_lib.errors import ConeSepError
 HELD_OUT = 0.2  # of the image pairs, where the table has no split
 TRAIN, SCORED = ("train", "training"), ("val", "valid", "validation", "dev", "eval", "evaluation", "test", "test1")
 QUOTED = r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'"""
-CAPTION_LIST = re.compile(rf"\[\s*(?:(?:{QUOTED})[\s,]*)*\]")  # as JSON, Python and numpy print one
+CAPTION_LIST = re.compile(rf"\[\s*(?:(?:{QUOTED}|null|None|nan)[\s,]*)*\]")  # as JSON, Python and numpy print one
 IMAGE_NAME = re.compile(r"\w\.(jpe?g|png|webp|gif|bmp|tiff?|avif|ppm)\b", re.IGNORECASE)
 
 
@@ -48,13 +48,16 @@ def read(config: DataSettings) -> TableDataset:
     known = {start: Path(config.data_root).parent / start for start in set(starts)}
     folders = [known[start] for start in starts]
     rows, paths = _rows(sheet, folders)
+    if not any(row.text for row in rows):
+        column = sheet.columns[sheet.places["text"]]
+        raise ConeSepError(
+            f"{sheet.name}: every text in the column {column!r} is empty. Check that it is the right one."
+        )
     if sheet.column("split"):
         held_out, note = _marked_val(sheet), "on the table's val rows"
     else:
-        held_out, note = (
-            _fixed_share(rows, paths),
-            f"on a held-out {HELD_OUT:.0%} of the table, the same for every seed",
-        )
+        held_out = _fixed_share(rows, paths)
+        note = f"on a held-out {HELD_OUT:.0%} of the table, the same for every seed"
     train = [row for row, held in zip(rows, held_out, strict=True) if not held]
     queries = [row for row, held in zip(rows, held_out, strict=True) if held]
     if not (train and queries):
