@@ -62,8 +62,8 @@ class ConeSepLoss(nn.Module):
             return gfq.partition(gfq.fidelity(similarity.diagonal(), level), self.omega, self.partition)
 
         with torch.autocast(query.device.type, enabled=False):  # s/τ needs more digits than half precision has
-            query = normalize(widened(query), dim=-1)
-            target, negative = (normalize(each.to(query.dtype), dim=-1) for each in (target, negative))
+            query = _unit(widened(query))
+            target, negative = (_unit(each.to(query.dtype)) for each in (target, negative))
             return torch.stack(list(self.terms(query, target, negative, warming_up, select, self.plan).values())).sum()
 
     def terms(
@@ -92,3 +92,8 @@ class ConeSepLoss(nn.Module):
     def plan(self, joint: Tensor, clean: Tensor) -> Tensor:
         """From Z [B, 2B] and the clean rows [B] to P [B, 2B]."""
         return btu.transport(joint, btu.forbidden_routes(clean), self.epsilon).plan
+
+
+def _unit(vectors: Tensor) -> Tensor:
+    """Each row at length 1. A row of zeros passes as it is: `normalize` would multiply its gradient by 10¹²."""
+    return torch.where(vectors.any(-1, keepdim=True), normalize(vectors, dim=-1), vectors)

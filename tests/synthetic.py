@@ -4,6 +4,7 @@ import torch
 
 from conesep_lib import Config
 from conesep_lib.backbones.feature_table import FeatureTable
+from conesep_lib.composers import Composer
 from conesep_lib.composers.combiner import Combiner
 from conesep_lib.composers.features import Features, TrainingSet
 from conesep_lib.datasets.base import RECALL_PROTOCOL, Dataset, Queries
@@ -62,3 +63,45 @@ def terms_and_gradients(trainer, epoch, rows=32):
     sum(terms.values()).backward()
     gradients = {name: p.grad.cpu() for name, p in trainer.model.named_parameters() if p.grad is not None}
     return {name: term.detach().cpu() for name, term in terms.items()} | gradients
+
+
+class Tiny(Composer):
+    """A query is about reference + text, and a target about its image. It has few enough weights for plain loops."""
+
+    inference_batch = 7  # so that a few rows already make several chunks
+
+    def __init__(self, width=4, tokens=None):
+        super().__init__()
+        generator = torch.Generator().manual_seed(0)
+        self.prompt, self.negative_prompt, self.offsets, self.gain = (
+            torch.nn.Parameter(mean + spread * torch.randn(*shape, width, generator=generator))
+            for mean, spread, shape in [(0, 0.2, []), (0, 3, []), (0, 0.5, [tokens] if tokens else []), (1, 0.1, [])]
+        )
+        self.dropout = torch.nn.Dropout(0.0)
+
+    @classmethod
+    def from_spec(cls, spec):
+        return cls(spec["image_width"])
+
+    def pooled(self, batch):
+        return [batch.reference, batch.text, batch.target]
+
+    def embed_text(self, text):
+        return self.dropout(text)[:, None]
+
+    def _fuse(self, reference, words, prompts):
+        return self.gain * reference[:, None] + words + prompts
+
+    def _project(self, image):
+        return (image if self.offsets.ndim == 1 else image[:, None]) + self.offsets
+
+
+def tiny_set(count, width=4, device="cpu"):
+    """For `Tiny`. Each target is its reference plus its text, with more noise from row to row."""
+    references, texts, noise, pool = torch.randn(4, count, width, generator=torch.Generator().manual_seed(1))
+    targets = references + texts + torch.linspace(0.5, 3, count)[:, None] * noise
+    images, texts, pool = (
+        FeatureTable.of(rows, torch.device(device)) for rows in (torch.cat([references, targets]), texts, pool)
+    )
+    rows = torch.arange(count)
+    return TrainingSet(Features(images, texts, {"gaussian": pool}), torch.stack([rows, rows, count + rows], dim=1))

@@ -1,51 +1,114 @@
-"""ConeSepLoss, as it is used in somebody else's loop."""
+"""The assembled loss and its gradients against naive.py: as ConeSepLoss in somebody else's loop, and as a method."""
 
+import naive
 import pytest
 import synthetic
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch.nn.functional import normalize
 from torch.testing import assert_close
 
-from conesep_lib import ConeSepLoss, btu, gfq, nbl
+from conesep_lib import ConeSepLoss, Config, btu, gfq, nbl
+from conesep_lib.methods.conesep import ConeSep
+
+OTHER = {"tau": 0.11, "omega": 0.35, "kappa": 2, "zeta": 0.3, "nu": 0.8, "gamma": 0.4, "epsilon": 0.03}
+CASES = {  # whether it is warming up, and the settings
+    "share": (False, {}),
+    "share, other settings": (False, OTHER),
+    "threshold": (False, {"partition": "threshold"}),
+    "threshold, other settings": (False, OTHER | {"partition": "threshold"}),
+    "warm-up": (True, {}),
+    "warm-up, other settings": (True, OTHER),
+}
+each_case = pytest.mark.parametrize(("warming_up", "settings"), CASES.values(), ids=CASES)
+one_or_two_tokens = pytest.mark.parametrize("tokens", [None, 2])
 
 
-def vectors(seed=0, count=8):
-    query, noise, negative = torch.randn(3, count, 16, generator=torch.Generator().manual_seed(seed))
-    return query, query + torch.linspace(0.5, 1.5, count)[:, None] * noise, negative
+def vectors(seed=0, tokens=None, dtype=torch.float64):
+    """Fc, Ft and Fneg of 6 triplets, of any length. Some targets are near their query, and some are far."""
+    query, negative, *noise = torch.randn(4, 6, 4, generator=torch.Generator().manual_seed(seed)).double()
+    target = query[:, None] + torch.linspace(0.5, 4, 6)[:, None, None] * torch.stack(noise, dim=1)
+    return [each.to(dtype).requires_grad_() for each in (query, target if tokens else target[:, 0], negative)]
 
 
-@pytest.mark.parametrize("epoch", [0, 1])
-def test_it_equals_the_method_given_the_same_boundary(epoch):
-    trainer = synthetic.trainer(dropout=False, kappa=2, zeta=0.3, nu=0.7, gamma=0.4, tau=0.1, omega=0.25)
-    trainer.method.boundary = lambda *_: torch.tensor(-0.35)
-    terms = synthetic.terms_and_gradients(trainer, epoch)
-    batch = trainer.data.batch(torch.arange(32))
-    query, negative = trainer.composer.query_and_negative(batch.reference, batch.text)
-    loss = ConeSepLoss(kappa=2, zeta=0.3, nu=0.7, gamma=0.4, tau=0.1, omega=0.25)
-    found = loss(query, trainer.composer.target(batch.target), negative, epoch == 0, boundary=-0.35)
-    assert_close(found.detach(), sum(term for name, term in terms.items() if "." not in name))
+def by_naive_loops(query, target, negative, *arguments, **settings):
+    tokens = target.view(len(target), -1, target.shape[-1])
+    terms, gradients = naive.conesep(query.tolist(), tokens.tolist(), negative.tolist(), *arguments, **settings)
+    inputs = zip(gradients, (query, target, negative), strict=True)
+    return terms, [torch.tensor(gradient, dtype=each.dtype).view_as(each) for gradient, each in inputs]
 
 
-def test_its_own_boundary_is_the_mean_of_the_mismatched_pairs():
-    query, target, negative = (normalize(each) for each in vectors())
-    mean = sum(query[i] @ target[j] for i in range(8) for j in range(8) if i != j) / 56
-    loss = ConeSepLoss(partition="threshold", omega=0.9)
-    assert_close(gfq.mismatched_boundary(query @ target.T), mean)
-    assert_close(loss(query, target, negative), loss(query, target, negative, boundary=mean))
-    assert loss(query, target, negative) != loss(query, target, negative, boundary=0.5)
+@one_or_two_tokens
+@each_case
+def test_the_loss_and_its_gradients_equal_the_naive_ones(warming_up, settings, tokens):
+    given = vectors(tokens=tokens)
+    terms, gradients = by_naive_loops(*given, warming_up, **settings)
+    found = ConeSepLoss(**settings)(*given, warming_up)
+    assert found.item() == pytest.approx(sum(terms.values()), rel=1e-9)
+    assert_close(torch.autograd.grad(found, given), gradients, rtol=1e-5, atol=1e-6)
 
 
-@given(st.integers(0, 99), st.sampled_from([torch.bfloat16, torch.float16, torch.float64]), st.booleans())
-def test_neither_length_nor_float_type_nor_autocast_matters(seed, dtype, warming_up):
-    given = [(300 * each).to(dtype).requires_grad_() for each in vectors(seed)]
+@one_or_two_tokens
+@each_case
+def test_the_methods_terms_and_gradients_equal_the_naive_ones(warming_up, settings, tokens):
+    data, composer = synthetic.tiny_set(6), synthetic.Tiny(tokens=tokens)
+    method, batch = ConeSep(Config(warmup_epochs=2, **settings), data, composer), data.batch(torch.arange(6))
+    method.epoch = 1 if warming_up else 2
+    draws = torch.Generator().set_state(method.generator.manual_seed(0).get_state())
+    texts = batch.text[torch.randint(6, (3, 4), generator=draws)[0]]
+    images = data.features.noise["gaussian"][torch.randint(6, (8,), generator=draws)]
+    random_triplets = composer.query(images[:4], texts).tolist(), composer.target(images[4:]).view(4, -1, 4).tolist()
+    boundary = naive.mean(map(naive.s, *random_triplets))
+
+    query, negative = composer.query_and_negative(batch.reference, batch.text)
+    given, weights = [query, composer.target(batch.target), negative], list(composer.parameters())
+    terms, gradients = by_naive_loops(*given, warming_up, boundary, **settings)
+    found = method(composer, batch)
+    assert {name: term.item() for name, term in found.items()} == pytest.approx(terms, rel=1e-4)
+    expected = torch.autograd.grad(given, weights, gradients)  # the chain rule, through the composer alone
+    assert_close(torch.autograd.grad(sum(found.values()), weights), expected, rtol=1e-3, atol=1e-4)
+
+
+def test_a_given_boundary_is_used_and_warm_up_is_over_unless_asked_for():
+    given, loss = vectors(), ConeSepLoss(partition="threshold")
+    terms, _ = by_naive_loops(*given, False, 0.6, partition="threshold")
+    assert loss(*given, boundary=0.6).item() == pytest.approx(sum(terms.values()))
+    assert loss(*given).item() != pytest.approx(sum(terms.values()))
+
+
+@pytest.mark.parametrize("warming_up", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_neither_length_nor_float_type_nor_autocast_matters(dtype, warming_up):
     loss = ConeSepLoss(partition="threshold")
-    with torch.autocast("cpu", torch.bfloat16):
-        found = loss(*given, warming_up)
-    found.backward()
-    assert found.item() == pytest.approx(loss(*(each.float() / 7 for each in given), warming_up).item(), rel=1e-4)
-    assert all(each.grad.isfinite().all() and each.grad.any() for each in given)
+    for seed in range(3):
+        given = [(300 * each).to(dtype) for each in vectors(seed)]
+        with torch.autocast("cpu", torch.bfloat16):
+            found = loss(*given, warming_up)
+        plain = [each.float() / 7 for each in given]
+        assert found.item() == pytest.approx(loss(*plain, warming_up).item(), rel=1e-4)
+        assert found.item() == pytest.approx(loss(plain[0], *given[1:], warming_up).item(), rel=1e-4)
+        assert all(each.isfinite().all() and each.any() for each in torch.autograd.grad(found, given))
+
+
+@pytest.mark.parametrize("warming_up", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("part", range(3), ids=["query", "target", "negative"])
+def test_a_row_of_zeros_gets_an_ordinary_gradient(part, dtype, warming_up):
+    given = vectors(tokens=2, dtype=dtype)
+    given[part].data[1] = 0
+    found = ConeSepLoss()(*given, warming_up)
+    gradients = torch.autograd.grad(found, given)
+    assert found.isfinite() and all(each.abs().max() < 100 for each in gradients)
+    assert gradients[part][1].any(), "a layer that starts at zero must be able to leave it"
+
+
+def test_any_other_row_is_normalised_as_torch_does_it_to_the_bit():
+    given, loss = vectors(tokens=2, dtype=torch.float32), ConeSepLoss()
+    given[0].data[0, 1:] = given[1].data[:, :, 2] = 0
+    terms = loss.terms(*(normalize(each, dim=-1) for each in given), True, None, None)
+    found, expected = loss(*given, True), torch.stack(list(terms.values())).sum()
+    assert_close(
+        [found, *torch.autograd.grad(found, given)], [expected, *torch.autograd.grad(expected, given)], rtol=0, atol=0
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -62,22 +125,32 @@ def test_each_part_is_safe_in_half_precision(dtype):
     assert parts(similarity)[0] == pytest.approx(5.72, abs=0.03)
 
 
-def test_a_target_may_have_tokens():
-    query, target, negative = vectors()
-    loss = ConeSepLoss(partition="threshold")
-    assert_close(loss(query, target[:, None].expand(-1, 3, -1), negative), loss(query, target, negative))
+@pytest.mark.parametrize("share", [0, 1])
+def test_the_ends_of_each_range_are_allowed_and_so_is_a_batch_of_two(share):
+    given = [each[:2] for each in vectors()]
+    found = ConeSepLoss(omega=share, gamma=share, kappa=0, zeta=0, nu=0)(*given)
+    similarity = [[naive.cosine(query, target) for target in given[1].tolist()] for query in given[0].tolist()]
+    assert found.item() == pytest.approx(naive.mean(naive.robust_by_row(similarity, 0.07)))
 
 
-@pytest.mark.parametrize(
-    ("call", "message"),
-    [
-        (lambda q, t, n: ConeSepLoss()(q, t[:5], n), r"must be \[B, D\].*\[5, 16\]"),
-        (lambda q, t, n: ConeSepLoss()(q, t, n[:, :3]), r"must be \[B, D\]"),
-        (lambda q, t, n: ConeSepLoss()(q[:1], t[:1], n[:1]), "at least 2 triplets"),
-        (lambda *_: ConeSepLoss(omega=50), "omega and gamma from 0 to 1"),
-        (lambda *_: ConeSepLoss(partition="half"), "partition must be"),
-    ],
-)
-def test_a_mistake_is_named(call, message):
-    with pytest.raises(ValueError, match=message):
-        call(*vectors())
+def test_a_setting_out_of_range_is_named():
+    below, above = ["omega", "gamma", "kappa", "zeta", "nu"], ["omega", "gamma"]
+    for name, value in [
+        ("tau", 0),
+        ("epsilon", 0),
+        *((name, -0.1) for name in below),
+        *((name, 1.1) for name in above),
+    ]:
+        with pytest.raises(ValueError, match="tau and epsilon must be above 0, omega and gamma from 0 to 1"):
+            ConeSepLoss(**{name: value})
+    with pytest.raises(ValueError, match="partition must be"):
+        ConeSepLoss(partition="half")
+
+
+def test_a_wrong_shape_is_named():
+    q, t, n = vectors()
+    for wrong in [(q, t[:5], n), (q, t, n[:, :3]), (q, t[:, :3], n), (q[0], t, n[0]), (q, t[:, None, None], n)]:
+        with pytest.raises(ValueError, match=r"must be \[B, D\].*not \[\[.*4\], \["):
+            ConeSepLoss()(*wrong)
+    with pytest.raises(ValueError, match="at least 2 triplets"):
+        ConeSepLoss()(q[:1], t[:1], n[:1])

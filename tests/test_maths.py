@@ -1,119 +1,139 @@
-"""GFQ, NBL and BTU against loops written straight from the formulas."""
+"""The similarity, GFQ, NBL and BTU, one function at a time, against naive.py. test_loss.py tests them assembled."""
 
 import math
 
+import naive
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from scipy import stats
 from torch.nn.functional import normalize
 from torch.testing import assert_close
 
 from conesep_lib import btu, gfq, nbl
-from conesep_lib.similarity import cosines, paired_cosines
+from conesep_lib.similarity import as_tokens, cosines, paired_cosines
 
 TAU = 0.07
-sizes, seeds = st.integers(2, 9), st.integers(0, 999)
+SIZES = range(2, 10)  # each is its own seed, too
+
+
+def seeded(seed=0):
+    return torch.Generator().manual_seed(seed)
 
 
 def units(*shape, seed=0):
-    return normalize(torch.randn(*shape, 5, generator=torch.Generator().manual_seed(seed)).double(), dim=-1)
+    return normalize(torch.randn(*shape, 5, generator=seeded(seed)).double(), dim=-1)
 
 
 def matrix(size, seed):
     return 0.4 * units(size, seed=seed) @ units(size, seed=seed + 1).T
 
 
-def softmax(row):
-    weights = [math.exp(value / TAU) for value in row.tolist()]
-    return [weight / sum(weights) for weight in weights]
-
-
-def test_a_target_of_several_tokens_scores_its_best_token():
-    queries, targets = units(4), units(4, 3, seed=1)
-    expected = torch.tensor([[max(q @ token for token in t) for t in targets] for q in queries])
-    assert_close(cosines(queries, targets), expected)
+@pytest.mark.parametrize("tokens", [[], [3]], ids=["one token", "three"])
+def test_a_target_scores_its_best_token(tokens):
+    queries, targets = units(4).requires_grad_(), units(4, *tokens, seed=1).requires_grad_()
+    listed = targets.tolist() if tokens else [[vector] for vector in targets.tolist()]
+    expected = torch.tensor([[naive.s(query, target) for target in listed] for query in queries.tolist()]).double()
+    assert as_tokens(targets).tolist() == listed
+    assert_close(cosines(queries[:2], targets), expected[:2])
     assert_close(paired_cosines(queries, targets), expected.diagonal())
     assert_close(gfq.boundary(queries, targets), expected.diagonal().mean())
+    assert not gfq.boundary(queries, targets).requires_grad
 
 
-@pytest.mark.parametrize(("sampler", "kurtosis"), [("gaussian", 3), ("uniform", 1.8), ("laplace", 6)])
-def test_each_sampler_has_unit_variance_and_its_own_tails(sampler, kurtosis):
-    pixels = gfq.noise_images(sampler, (200_000,), torch.Generator().manual_seed(0))
-    assert [pixels.mean(), pixels.var()] == pytest.approx([0, 1], abs=0.02)
-    assert pixels.pow(4).mean() == pytest.approx(kurtosis, rel=0.05)
+def test_the_mismatched_boundary_leaves_out_the_diagonal():
+    assert gfq.mismatched_boundary(torch.tensor([[9.0, 1, 2], [3, 9, 4], [5, 6, 9]])) == 3.5
 
 
-@given(st.floats(-1, 1), st.floats(-1, 1))
-def test_fidelity(similarity, boundary):
-    x = min(max(similarity - boundary, 0), 0.5**0.5)
-    assert gfq.fidelity(torch.tensor(similarity), boundary) == pytest.approx(x * x * (1 - x * x), abs=1e-6)
+def test_each_sampler_has_its_distribution_and_follows_its_generator():
+    expected = [stats.norm(), stats.uniform(-math.sqrt(3), 2 * math.sqrt(3)), stats.laplace(scale=math.sqrt(0.5))]
+    for sampler, distribution in zip(gfq.NOISE_SAMPLERS, expected, strict=True):
+        pixels, again = (gfq.noise_images(sampler, (50, 100), seeded()) for _ in range(2))
+        assert pixels.shape == (50, 100) and pixels.equal(again)
+        assert stats.kstest(pixels.flatten(), distribution.cdf, method="asymp").statistic < 0.025
+    with pytest.raises(ValueError, match="sampler must be one of"):
+        gfq.noise_images("empirical", (2,), seeded())
 
 
-@given(st.lists(st.sampled_from([0, 0.01, 0.1, 0.25]), min_size=2, max_size=20), st.integers(0, 10))
-def test_the_share_rule_drops_the_lowest(values, tenths):
-    fidelity = torch.tensor(values).float()
-    clean = gfq.partition(fidelity, tenths / 10, "share", torch.Generator().manual_seed(0))
-    assert (~clean).sum() == len(values) * tenths // 10
-    assert all(noisy <= kept for noisy in fidelity[~clean] for kept in fidelity[clean])
+def test_a_seed_keeps_giving_the_same_noise_images():
+    """Cached features and stored runs rely on it. A mirror image of a sampler would pass the test above."""
+    first, second = torch.empty(2, 9).exponential_(generator=seeded())
+    assert_close(gfq.noise_images("laplace", (9,), seeded()), math.sqrt(0.5) * (first - second))
 
 
-def test_ties_fall_at_random():
-    generator = torch.Generator().manual_seed(0)
-    kept = torch.stack([gfq.partition(torch.zeros(6), 0.5, "share", generator) for _ in range(600)])
-    assert kept.float().mean(0).tolist() == pytest.approx([0.5] * 6, abs=0.08)
+def test_fidelity_rises_from_the_boundary_to_its_peak_and_stays_there():
+    similarity = torch.linspace(-1, 1, 41)
+    for boundary in (-0.6, 0, 0.25):
+        expected = [naive.fidelity(each, boundary) for each in similarity.tolist()]
+        assert gfq.fidelity(similarity, boundary).tolist() == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("size", "omega", "noisy"),
+    [(7, 0.5, 3), (9, 0, 0), (9, 1, 9), (100, 0.29, 29), (3, 0.3333333, 1), (3, 0.333333, 0)],
+)
+def test_the_share_rule_drops_the_lowest_and_its_generator_breaks_ties(size, omega, noisy):
+    fidelity = torch.randint(3, (size,), generator=seeded(1)) / 8
+    lowest = sorted(torch.randperm(size, generator=seeded()).tolist(), key=fidelity.tolist().__getitem__)[:noisy]
+    clean = gfq.partition(fidelity, omega, generator=seeded())
+    assert_close(clean, torch.tensor([row not in lowest for row in range(size)]))
 
 
 def test_the_threshold_rule_is_relative_to_the_best():
     assert gfq.partition(torch.tensor([0.2, 0.1, 0.09, 0]), 0.5, "threshold").tolist() == [True, True, False, False]
     assert not gfq.partition(torch.zeros(3), 0.5, "threshold").any()
+    assert gfq.partition(torch.zeros(3), 0, "threshold").all()
+    with pytest.raises(ValueError, match="rule must be"):
+        gfq.partition(torch.zeros(3), 0.5, "half")
 
 
-@given(sizes, seeds)
-def test_robust_loss(size, seed):
-    similarity = matrix(size, seed)
-    by_row = [-sum(math.log(1 - p) for j, p in enumerate(softmax(row)) if j != i) for i, row in enumerate(similarity)]
-    assert nbl.robust_loss(similarity, TAU) == pytest.approx(sum(by_row) / size)
-    assert nbl.robust_loss(similarity, TAU, torch.arange(size) > 0) == pytest.approx(sum(by_row[1:]) / (size - 1))
-    assert nbl.robust_loss(similarity, TAU, torch.zeros(size, dtype=torch.bool)) == 0
+def test_robust_loss_on_all_rows_some_or_none():
+    for size in SIZES:
+        similarity = matrix(size, size)
+        by_row = naive.robust_by_row(similarity.tolist(), TAU)
+        assert nbl.robust_by_row(similarity, TAU).tolist() == pytest.approx(by_row)
+        assert nbl.robust_loss(similarity, TAU) == pytest.approx(naive.mean(by_row))
+        assert nbl.robust_loss(similarity, TAU, torch.arange(size) > 0) == pytest.approx(naive.mean(by_row[1:]))
+        assert nbl.robust_loss(similarity, TAU, torch.zeros(size, dtype=torch.bool)) == 0
 
 
 def test_robust_loss_stays_finite_when_a_wrong_pair_is_certain():
     similarity = torch.tensor([[-1.0, 1.0], [1.0, -1.0]], requires_grad=True)
     loss = nbl.robust_loss(similarity, 0.01)
     loss.backward()
-    assert loss.isfinite() and similarity.grad.isfinite().all()
+    assert loss.item() == pytest.approx(-math.log(1e-6), abs=0.05) and similarity.grad.isfinite().all()
 
 
-@given(sizes, seeds)
-def test_the_anchor_losses(size, seed):
-    s = matrix(size, seed)
-    cells = [(-1 if i == j else 1) * float(s[i, j]) for i in range(size) for j in range(size)]
-    assert nbl.inter_loss(s, TAU) == pytest.approx(sum(math.log(1 + math.exp(-c / TAU)) for c in cells) / size**2)
-    assert nbl.intra_loss(s[0]) == pytest.approx(sum(max(c - 0.02, 0) + max(-0.02 - c, 0) for c in s[0]) / size)
+def test_the_anchor_losses():
+    for size in SIZES:
+        similarity = matrix(size, size)
+        assert nbl.inter_loss(similarity, TAU) == pytest.approx(naive.inter(similarity.tolist(), TAU))
+        assert nbl.intra_loss(similarity[0]) == pytest.approx(naive.intra(similarity[0].tolist()))
+    assert nbl.intra_loss(torch.tensor([-0.9, -0.5, 0.1]), band=(-0.7, -0.2)) == pytest.approx((0.2 + 0 + 0.3) / 3)
 
 
-@given(sizes, seeds, st.sampled_from([0, 0.7, 1]))
-def test_btu_from_similarities_to_loss(size, seed, gamma):
-    left, right = matrix(size, seed), matrix(size, seed + 7)
-    clean = torch.rand(size, generator=torch.Generator().manual_seed(seed)) < 0.5
-    z = [left[i].tolist() + right[i].tolist() for i in range(size)]
-    rows, columns = range(size), range(2 * size)
-    barred = [size + i if clean[i] else i for i in rows]
-    g = [[0 if j == barred[i] else math.exp(-(1 - z[i][j]) / 0.05) for j in columns] for i in rows]
-    b = [1.0] * 2 * size
-    for _ in range(20):
-        a = [1 / size / sum(g[i][j] * b[j] for j in columns) for i in rows]
-        b = [1 / (2 * size) / sum(g[i][j] * a[i] for i in rows) for j in columns]
-    expected = 0
-    for i in rows:
-        plan = [a[i] * g[i][j] * b[j] for j in columns]
-        y = [gamma * plan[j] / sum(plan) + (1 - gamma) * (j == (i if clean[i] else size + i)) for j in columns]
-        expected += sum(t * math.log(t / p) for t, p in zip(y, softmax(torch.tensor(z[i])), strict=True) if t) / size
+@pytest.mark.parametrize("gamma", [0, 0.7, 1])
+def test_btu_from_similarities_to_loss(gamma):
+    for size in SIZES:
+        left, right = matrix(size, size), matrix(size, size + 7)
+        clean = torch.rand(size, generator=seeded(size)) < 0.5
+        z = [left[i].tolist() + right[i].tolist() for i in range(size)]
+        expected = naive.soft_labels(z, clean.tolist(), gamma, 0.05)
 
-    joint = btu.joint_similarity(left, right).requires_grad_()
-    plan = btu.transport(joint, btu.forbidden_routes(clean), 0.05).plan
-    assert not plan.requires_grad
-    assert btu.unlearning_loss(joint, btu.soft_labels(plan, clean, gamma), TAU).item() == pytest.approx(
-        expected, rel=1e-5
-    )
+        joint = btu.joint_similarity(left, right).requires_grad_()
+        labels = btu.soft_labels(btu.transport(joint, btu.forbidden_routes(clean), 0.05).plan, clean, gamma)
+        assert not labels.requires_grad
+        assert_close(labels, torch.tensor(expected, dtype=torch.float64))
+        assert btu.unlearning_loss(joint, labels, TAU).item() == pytest.approx(naive.unlearning(z, expected, TAU))
+
+
+def test_btu_runs_its_twenty_iterations_even_where_one_is_enough():
+    assert len(btu.transport(torch.zeros(2, 4), None, 0.05).errors) == 20
+
+
+@pytest.mark.parametrize("epsilon", [0.05, 0.001])
+@pytest.mark.parametrize("rule", ["share", "threshold"])
+def test_gfq_and_btu_read_no_value_from_the_device(rule, epsilon):
+    """A tensor on the meta device has no values, so any wait for the host raises."""
+    joint = torch.empty(3, 6, device="meta")
+    clean = gfq.partition(gfq.fidelity(joint.diagonal(), 0.1), 0.5, rule)
+    assert btu.transport(joint, btu.forbidden_routes(clean), epsilon).plan.is_meta

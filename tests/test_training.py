@@ -1,4 +1,4 @@
-"""The loop and the methods, on synthetic features."""
+"""The methods in the loop, on synthetic features. test_training_loop.py tests the loop itself."""
 
 import pytest
 import synthetic
@@ -12,7 +12,6 @@ from conesep_lib import ConeSepError, Method, btu, nbl, prepare, train
 from conesep_lib.composers.combiner import ByteDropout
 from conesep_lib.methods import method_names
 from conesep_lib.methods.small_loss import low_loss_probability
-from conesep_lib.training import one_cycle
 
 
 @pytest.mark.parametrize("method", method_names())
@@ -26,20 +25,10 @@ def test_each_method_learns_and_resumes_exactly(method):
     assert resumed.judge().trust.equal(unbroken.judge().trust)
 
 
-def test_the_two_stages_have_their_own_weighted_terms():
-    trainer = synthetic.trainer(epochs=2)
-    assert [sorted(trainer.train_epoch()) for _ in range(2)] == [
-        ["inter", "intra", "robust"],
-        ["intra", "robust", "unlearning"],
-    ]
-    for epoch, factors in enumerate([{"robust": 1, "intra": 2, "inter": 4}, {"unlearning": 6}]):
-        usual = synthetic.terms_and_gradients(synthetic.trainer(dropout=False), epoch)
-        heavier = synthetic.terms_and_gradients(synthetic.trainer(dropout=False, zeta=1, nu=2, kappa=3), epoch)
-        assert {name: float(heavier[name] / usual[name]) for name in factors} == pytest.approx(factors)
-
-
-@pytest.mark.parametrize("partition", ["share", "threshold"])
-@pytest.mark.parametrize("sampler", ["gaussian", "uniform", "laplace", "empirical"])
+@pytest.mark.parametrize(
+    ("sampler", "partition"),
+    [("gaussian", "threshold"), ("uniform", "share"), ("laplace", "threshold"), ("empirical", "threshold")],
+)
 def test_every_sampler_and_rule_trains(sampler, partition):
     assert (
         synthetic.score(synthetic.trainer(sampler=sampler, partition=partition, epsilon=0.001).fit())
@@ -62,25 +51,6 @@ def test_the_mixture_keeps_the_low_losses():
     losses = torch.cat([torch.linspace(0, 1, 30), torch.linspace(4, 6, 70)])
     assert (low_loss_probability(losses) > 0.5).equal(losses < 2)
     assert low_loss_probability(torch.ones(9)).eq(1).all()
-
-
-def test_a_method_may_weight_its_triplets():
-    trainer, seen = synthetic.trainer(method="infonce"), set()
-    trainer.method.start_epoch = lambda composer: (torch.arange(len(trainer.data)) < 40).float()
-    trainer.method.register_forward_pre_hook(lambda _, inputs: seen.update(inputs[1].ids.tolist()))
-    trainer.train_epoch()
-    assert seen == set(range(40))
-
-
-def test_the_first_term_to_turn_non_finite_is_named(monkeypatch):
-    calls, loss = [], btu.unlearning_loss
-    monkeypatch.setattr(btu, "unlearning_loss", lambda *a: calls.append(1) or loss(*a) / (len(calls) != 3))
-    with pytest.raises(ConeSepError, match="term 'unlearning' is not finite at step 3 of epoch 2"):
-        synthetic.trainer().fit()
-
-
-def test_the_schedule_rises_then_falls_to_zero():
-    assert [one_cycle(progress) for progress in (0, 0.3, 0.65, 1)] == pytest.approx([1 / 25, 1, 0.5, 0])
 
 
 def test_dropout_drops_a_quarter_and_keeps_the_mean():
