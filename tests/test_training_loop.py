@@ -142,6 +142,13 @@ def test_the_caller_hears_of_each_step_and_dropout_is_off_after_an_interruption(
     assert seen == [(0, True), (1 / 3, True)] and not trainer.composer.training and trainer.epoch == 0
 
 
+def test_an_epoch_may_be_a_single_step():
+    composer = synthetic.Tiny()
+    method, batch = ConeSep(Config(batch_size=4), synthetic.tiny_set(4), composer), torch.arange(4)
+    before = {name: term.item() for name, term in method(composer, method.data.batch(batch)).items()}
+    assert Trainer(composer, method).train_epoch() == pytest.approx(before, rel=1e-4)
+
+
 def test_a_step_returns_terms_that_hold_no_graph():
     trainer = Trainer(*parts(ConeSep))
     assert [term.requires_grad for term in trainer.step(trainer.data.batch(torch.arange(4))).values()] == [False] * 3
