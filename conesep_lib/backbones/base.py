@@ -27,8 +27,8 @@ class Encoder(ABC):
     size: int  # pixels a side
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
-    max_aspect: float = 1.0  # pictures are padded to this shape, then cropped square
-    own_preprocessing = False  # if so, `preprocess` is given pictures at their full size
+    max_aspect: float = 1.0  # images are padded to this shape, then cropped square
+    own_preprocessing = False  # if so, `preprocess` is given images at their full size
     may_use_bf16 = False
     needs_lower_case = False  # it was trained on lower-case texts, and its tokenizer keeps capitals
 
@@ -62,7 +62,7 @@ class Encoder(ABC):
 
     @property
     def least_size(self) -> int | None:
-        """To which a large picture may be reduced as it is decoded."""
+        """To which a large image may be reduced as it is decoded."""
         return None if self.own_preprocessing else round(self.size * self.max_aspect)
 
     @abstractmethod

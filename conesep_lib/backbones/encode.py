@@ -1,4 +1,4 @@
-"""Run a loaded backbone over pictures, noise images and texts, a batch at a time."""
+"""Run a loaded backbone over images, noise images and texts, a batch at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
@@ -50,7 +50,7 @@ def encode_texts(encoder: Encoder, texts: list[str]) -> Iterator[Tensor]:
 def _encode(
     encoder: Encoder, read: Callable[[Any], Any], forward: Callable[[Any], Tensor], items: Sequence[Any], size: int
 ) -> Iterator[Tensor]:
-    """On a CPU each core takes whole batches. For a card, the cores read batches while it works."""
+    """On a CPU each core takes whole batches. For a GPU, the cores read batches while it works."""
     batches = [items[start : start + size] for start in range(0, len(items), size)]
     on_cpu = encoder.device.type == "cpu"
 

@@ -10,7 +10,7 @@ SUITED = {"wardrobe": "small", "embeddings": NO_BACKBONE}  # what "auto" means; 
 @dataclass(frozen=True)
 class Family:
     module: str  # in this folder; its `load(backbone)` gives an Encoder
-    # Raise it whenever a picture or a text would get other features, and keep the old way for older run folders.
+    # Raise it whenever an image or a text would get other features, and keep the old way for older run folders.
     version: int = 1
     learning_rate: float = 1e-3
     rate_by_dataset: dict[str, float] = field(default_factory=dict)

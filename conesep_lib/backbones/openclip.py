@@ -11,7 +11,7 @@ from conesep_lib.backbones.huggingface import errors_only, with_vocabulary
 
 
 class PaddingEncoder(Encoder):
-    """One vector for each image and each text. Pictures are padded to a square."""
+    """One vector for each image and each text. Images are padded to a square."""
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self.model = self.clip = model.eval()
@@ -37,7 +37,7 @@ class PaddingEncoder(Encoder):
 
 
 class ClipEncoder(PaddingEncoder):
-    """Pictures are cropped or squashed, and resized, as they were when the model was trained."""
+    """Images are cropped or squashed, and resized, as they were when the model was trained."""
 
     own_preprocessing = may_use_bf16 = True
 

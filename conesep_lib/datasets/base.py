@@ -25,7 +25,7 @@ def first_equal(values: Iterable[Hashable]) -> Tensor:
 
 
 class Images(ABC):
-    """Named pictures, each with a digest of its content."""
+    """Named images, each with a digest of its content."""
 
     names: list[str]
     digests: list[str]
@@ -33,7 +33,7 @@ class Images(ABC):
 
     @abstractmethod
     def open(self, index: int, size: int | None = None) -> Image:
-        """The picture in RGB. A large one may come reduced, though never below `size` pixels a side."""
+        """The image in RGB. A large one may come reduced, though never below `size` pixels a side."""
 
     def __len__(self) -> int:
         return len(self.names)
@@ -47,7 +47,7 @@ class Images(ABC):
         return self.first_copies()
 
     def thumbnails(self, indices: Tensor) -> Tensor:
-        """[n] gives [n, values] uint8. Each picture is read once."""
+        """[n] gives [n, values] uint8. Each image is read once."""
         for index in set(indices.tolist()) - self._thumbnails.keys():
             self._thumbnails[index] = square_pixels(self.open(index, THUMBNAIL), THUMBNAIL)
         return torch.from_numpy(np.stack([self._thumbnails[index] for index in indices.tolist()])).flatten(1)

@@ -30,9 +30,11 @@ def as_text(value: Any, table: Path) -> str:
         return _unpacked(value["bytes"], name, table) if isinstance(value["bytes"], bytes) else name
     if isinstance(value, bytes):
         try:
-            return value.decode()
+            value = value.decode()
         except UnicodeError:
             return unusable(str(value), "holds bytes that are not UTF-8 text. Store an image as {bytes, path}.")
+    if isinstance(value, str) and "\0" in value:  # audit.csv could not be read with it
+        return unusable(value.replace("\0", r"\x00"), "holds a NUL character. Remove that.")
     if isinstance(value, list | dict | bool):
         shown = json.dumps(value, ensure_ascii=False, default=lambda part: as_text(part, table))
         nested = isinstance(value, dict) or isinstance(value, list) and not all(map(_is_caption, value))

@@ -36,7 +36,7 @@ BUILT_IN: dict[str, Noise] = {"mixed": mixed_noise, "hard": _hard, "realistic": 
 
 def corrupt(dataset: Dataset, noise: Noise, sigma: float, seed: int) -> tuple[Dataset, Tensor, NoiseRecord]:
     """The dataset with any texts that the noise wrote, its noisy training triplets [N, 3], and the record."""
-    original = dataset.images.first_copies()  # swapping two copies of one picture is not noise
+    original = dataset.images.first_copies()  # swapping two copies of one image is not noise
 
     def plain(rows: Tensor) -> Tensor:
         return torch.stack([original[rows[:, 0]], rows[:, 1], original[rows[:, 2]]], dim=1)

@@ -1,4 +1,4 @@
-"""Turn a grey 28 px garment into a dyed, patterned 64 px picture on white."""
+"""Turn a grey 28 px garment into a dyed, patterned 64 px image on white."""
 
 import colorsys
 from typing import NamedTuple

@@ -28,7 +28,7 @@ class _ImageVectors(Images):
     has_pictures = False
 
     def open(self, index: int, size: int | None = None) -> Image:
-        raise ConeSepError("The dataset embeddings has no pictures.")
+        raise ConeSepError("The dataset embeddings has no images.")
 
     def thumbnails(self, indices: Tensor) -> Tensor:
         """The vectors' directions stand in, as bytes."""

@@ -102,7 +102,7 @@ def _decoding_faults(paths: Mapping[str, Path], digests: Mapping[str, str]) -> d
 
 
 def read_picture(path: Path, size: int | None) -> Image.Image:
-    """One picture, with no check beforehand and nothing remembered."""
+    """One image, with no check beforehand and nothing remembered."""
     try:
         return open_picture(path, size)
     except Exception:  # its own check names the fault

@@ -84,6 +84,8 @@ def _records(path: Path, encoding: str, fit: Fit) -> Records:
         if sum(entry.file_size for entry in ZipFile(io.BytesIO(content)).infolist()) > MAX_BYTES:
             raise _too_large(path)
         yield from read_rows(path.name, io.BytesIO(content), fit, HEADER_WITHIN, MAX_CELLS)
+    elif not name.endswith(".json") and content.count(b"\n") > MAX_ROWS + 1:  # far quicker than counting rows
+        raise _too_large(path)
     elif name.endswith((".json", ".jsonl", ".ndjson")):
         yield from _json(path, "".join(lines()).rstrip(), fit)
     else:
@@ -120,7 +122,7 @@ def _separated(name: str, lines: Callable[[], Iterator[str]], fit: Fit) -> Recor
     separator = max(",;\t", key=fit_under)
     if separator == "\t":
         try:
-            deque(islice(_split(name, lines(), delimiter=separator), MAX_ROWS + 1), maxlen=0)
+            deque(_split(name, lines(), delimiter=separator), maxlen=0)  # a trial, which keeps nothing
         except ConeSepError:  # plain TSV quotes nothing
             return _split(name, lines(), delimiter=separator, quoting=csv.QUOTE_NONE)
     return _split(name, lines(), delimiter=separator)
@@ -174,8 +176,6 @@ def _json(path: Path, text: str, fit: Fit) -> Records:
             keys = [key.strip().lower() if fit([key]) or key.strip().lower() == "split" else key for key in row]
             if len(set(keys)) < len(keys):
                 raise fault(name, line, "more than one column has the same name, but for its case.")
-            if rows and fit(list(row)) < fit(list(spelling.values())):
-                raise fault(name, line, f"this object lacks a column that the earlier ones have: it has {list(row)}.")
             spelling |= {key: column for key, column in zip(keys, row, strict=True) if key not in spelling}
             rows.append((line, dict(zip(keys, row.values(), strict=True))))
         line += text.count("\n", start, at)
@@ -183,7 +183,11 @@ def _json(path: Path, text: str, fit: Fit) -> Records:
         rows = [(number, row) for number, (_, row) in enumerate(rows, 1)]
     if rows:
         yield rows[0][0], list(spelling.values())
-    yield from ((number, [row.get(key, "") for key in spelling]) for number, row in rows)
+    wanted = fit(list(spelling))
+    for number, row in rows:
+        if len(row) < len(spelling) and fit(list(row)) < wanted:
+            raise fault(name, number, f"this object lacks a column that others have: it has {list(row)}.")
+        yield number, [row.get(key, "") for key in spelling]
 
 
 def _unrepeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -151,9 +151,9 @@ def _marked_val(sheet: Sheet) -> list[bool]:
 
 
 def _fixed_share(rows: list[Row], paths: dict[str, Path]) -> list[bool]:
-    """Drawn by a digest of the pictures, so neither `seed`, the order of the rows nor a file's name moves it.
+    """Drawn by a digest of the images, so neither `seed`, the order of the rows nor a file's name moves it.
 
-    Rows about the same two pictures go together, or a repeated row would be both trained and scored on.
+    Rows about the same two images go together, or a repeated row would be both trained and scored on.
     """
     content = {name: _content(name, path) for name, path in paths.items()}
     pairs = [digest(*sorted([content[row.reference], content[row.target or ""]])) for row in rows]

@@ -118,7 +118,7 @@ def _draw_looks(random: Random) -> list[Look]:
 
 
 def _dye_all(members: list[tuple[Look, np.ndarray]], random: Random) -> _DyedGarments:
-    """Pictures are drawn on demand, so a digest covers all that decides one: garment, dye and version."""
+    """Images are drawn on demand, so a digest covers all that decides one: garment, dye and version."""
     set_looks, garments = [look for look, _ in members], [garment for _, garment in members]
     dyes = [
         Dye(look.colour, look.pattern, random.uniform(-6, 6), random.uniform(7, 11), (random.random(), random.random()))

@@ -1,4 +1,4 @@
-"""Cut garments.npz from Fashion-MNIST: python cut_garments.py FOLDER_WITH_THE_GZ_FILES
+"""Cut wardrobe's garments.npz from Fashion-MNIST: python benchmarks/cut_garments.py FOLDER_WITH_THE_GZ_FILES
 
 Debian's dataset-fashion-mnist puts them in /usr/share/datasets/fashion-mnist.
 """
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+GARMENTS = Path(__file__).parents[1] / "conesep_lib/datasets/assets/garments.npz"
 PER_CATEGORY = 300
 LEAST_BRIGHTNESS = 120  # a dark garment has no clear outline on the black ground, and takes no dye
 
@@ -23,4 +24,4 @@ def cut(folder: Path) -> np.ndarray:
 
 
 if __name__ == "__main__":
-    np.savez_compressed(Path(__file__).with_name("garments.npz"), garments=cut(Path(sys.argv[1])))
+    np.savez_compressed(GARMENTS, garments=cut(Path(sys.argv[1])))
