@@ -30,14 +30,15 @@ def page_text(page: Path) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="conesep-notebooks", description="Copy the lessons and the docs into DIR.")
+    parser = argparse.ArgumentParser(prog="conesep-notebooks", description="Copy the course and its docs into DIR.")
     parser.add_argument("folder", type=Path, metavar="DIR", help="made if need be; no file in it is overwritten")
     parser.add_argument("--no-solutions", action="store_true", help="leave out the exercises' solutions")
     arguments = parser.parse_args()
     folder = arguments.folder
 
     texts = {f"docs/{page.name}": page_text(page) for page in shipped("docs").glob("*.md")}
-    for lesson in shipped("notebooks").glob("[0-9][0-9]_*.ipynb"):
+    notebooks = shipped("notebooks")
+    for lesson in [notebooks / "tour.ipynb", *notebooks.glob("[0-9][0-9]_*.ipynb")]:
         texts |= lesson_files(lesson, not arguments.no_solutions)
     files = {folder / name: text.encode() for name, text in texts.items()}
     try:
@@ -48,4 +49,5 @@ def main() -> None:
             path.write_bytes(content)
     except OSError as error:
         parser.error(f"could not write to {folder}: {error}")
-    print(f"Copied the notebooks. Try: papermill {folder / '04_train.ipynb'} out.ipynb -p sigma 0.8")
+    print(f"Copied the notebooks. Start with the tour: jupyter lab {folder / 'tour.ipynb'}")
+    print(f"Or train a model: papermill {folder / '04_train.ipynb'} out.ipynb -p sigma 0.8")
