@@ -517,7 +517,7 @@ def conesep_loss(model, reference, text, target, warming_up):
 # Proof that our loss and its gradients equal the library's
 from torch.testing import assert_close
 
-from conesep_lib import ConeSepLoss, gfq
+from conesep_lib import ConeSepLoss, gfq, nbl
 
 
 def library_loss(model, reference, text, target, warming_up):
@@ -541,16 +541,14 @@ def prove():
     torch.manual_seed(0)
     model, (reference, text, target) = Composer().to(device), triplets[:: len(triplets) // 32].T
     batch = images[reference], texts[text], images[target]
-    optimizer = torch.optim.Adam(model.parameters(), 1e-4)
-    for _ in range(3):  # an untrained model, then two that have begun to learn
-        for warming_up in (True, False):
-            ours = loss_and_gradients(conesep_loss, model, batch, warming_up)
-            assert_close(ours, loss_and_gradients(library_loss, model, batch, warming_up), rtol=1e-4, atol=1e-4)
-        optimizer.zero_grad()
-        infonce_loss(model, *batch, False).backward()
-        optimizer.step()
-    matching = torch.linspace(-1, 1, 41)  # the loss sees only the order of the fidelities, so compare their values too
-    assert_close(fidelity(matching, 0.1), gfq.fidelity(matching, 0.1))
+    for warming_up in (True, False):
+        ours = loss_and_gradients(conesep_loss, model, batch, warming_up)
+        assert_close(ours, loss_and_gradients(library_loss, model, batch, warming_up), rtol=1e-4, atol=1e-4)
+
+    # An untrained model reaches only some cosines, so compare the two piecewise functions over all of them.
+    cosines = torch.linspace(-1, 1, 201)
+    assert_close(fidelity(cosines, 0.1), gfq.fidelity(cosines, 0.1))
+    assert_close(intra_loss(torch.ones(201, 1), cosines[:, None]), nbl.intra_loss(cosines))
 
 
 prove()
@@ -694,7 +692,7 @@ with finding("Its similarities are smaller overall"):
 # ## 14. Retrieval examples
 #
 # Finally we search with both models. Each pair of rows below is one test query, with the five images that each model
-# ranks highest. We chose the queries for their variety of garments, before seeing any results. A blue frame marks the
+# ranks highest. We chose the queries for their variety of garments, not for their results. A blue frame marks the
 # labelled target. An image with no frame counts as a miss, even where it would please the shopper just as much.
 
 # %% slideshow={"slide_type": "subslide"}
@@ -710,6 +708,20 @@ show(tour_plots.retrieval_figure(dataset, retrieved, EXAMPLES), "tour_retrieval"
 # 1. Set `SIGMA` to 0, and then to 0.8. What happens to the gap, and to the two histograms?
 # 2. Set `KAPPA` to 0, which switches off GFQ and BTU. How much of the gap is left?
 # 3. Set `OMEGA` to 0.2, so that GFQ must trust some wrong triplets. Where do those triplets go in ConeSep's histogram?
+
+# %% [markdown] slideshow={"slide_type": "skip"}
+# <details><summary>Solution: what to expect</summary>
+#
+# 1. At σ = 0 there is nothing to distrust, and section 13 gives the price of distrusting anyway. At σ = 0.8, the stored
+#    runs put ConeSep ahead of InfoNCE (+10.8 ± 1.7<!-- lead("conesep", "infonce", "wardrobe", sigma=0.8) -->), but both
+#    suffer. ConeSep's score falls to 42.6<!-- runs("conesep", "wardrobe", sigma=0.8) -->, from
+#    68.5<!-- runs("conesep", "wardrobe", sigma=0.5) --> at σ = 0.5. With only a fifth of the triplets clean, most of the
+#    half that GFQ trusts must be wrong.
+# 2. Most of the gap remains. NBL is still there, and section 13 shows how much its robust loss achieves alone.
+# 3. Half of the triplets are wrong and only a fifth are called noisy, so GFQ must trust at least three in five of the
+#    wrong triplets. BTU pulls those queries towards their wrong targets, so they move right, towards the clean triplets.
+#
+# </details>
 
 # %% [markdown] slideshow={"slide_type": "skip"}
 # ## Where to go next
