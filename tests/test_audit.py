@@ -90,10 +90,8 @@ def test_a_filtered_audit_is_a_table_wherever_it_is_saved(prepared, tmp_path):
     (tmp_path / "run" / "fewer.csv").write_text("\n".join([header, *(row for row in rows if "text 3," not in row)]))
     again = prepare_table(data_root=tmp_path / "run" / "fewer.csv", backbone="small", epochs=1)
     assert set(again.dataset.texts) == set(first.dataset.texts) - {"text 3"}
-    assert list(write_audit(again, audit(again, folds=2)))[-3:] == [
-        "audit_decision",
-        "audit_row_id",
-        "audit_paths_from",
+    assert list(write_audit(again, audit(again, folds=2)))[-4:] == [
+        f"audit_{name}" for name in ("decision", "row_id", "written_from", "paths_from")
     ]
 
 
@@ -148,7 +146,8 @@ def test_the_file_keeps_every_row_and_column_as_text(prepared, tmp_path, capsys)
     experiment = prepared(rows, ("Reference", "text", "target", "line", "your_line", "doubt"), missing_images="skip")
     write_audit(experiment, audit(experiment, folds=2))
     header, *found = audit_csv(tmp_path)
-    assert header[9:] == ["problem", "proposal", "odd_picture", "decision", "row_id", "paths_from"]
+    assert header[9:13] == ["problem", "proposal", "odd_picture", "other_decisions"]
+    assert header[13:] == ["decision", "row_id", "written_from", "paths_from"]
     assert header[:9] == [
         "line",
         "doubt",
@@ -201,8 +200,9 @@ def test_no_earlier_audit_is_lost(prepared, tmp_path):
 def test_a_foreign_audit_is_not_overwritten(prepared, tmp_path):
     (tmp_path / "run").mkdir()
     (tmp_path / "run" / "audit.csv").write_text("mine")
-    with pytest.raises(ConeSepError, match="audit.csv that no run describes"):
-        prepared(chain(12))
+    experiment = prepared(chain(12))
+    write_audit(experiment, audit(experiment, 2))
+    assert [path.read_text() for path in (tmp_path / "run" / "superseded").iterdir()] == ["mine"]
 
 
 def test_the_smallest_table_is_audited_even_if_one_pair_fills_it(prepared):

@@ -1,17 +1,28 @@
 """Deciding on rows, the cleaned table, and the comparison of before and after."""
 
 import json
+from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
 from colour_table import chain, colour_changes, prepared  # noqa: F401
 
-from conesep_lib import ConeSepError, train
-from conesep_lib.audit import Review, audit, compare, prepare_table, write_audit, write_cleaned
-from conesep_lib.audit.proof import Comparison, like_for_like
+from conesep_lib import ConeSepError, load_run, train
+from conesep_lib.audit import (
+    Review,
+    audit,
+    compare,
+    prepare_table,
+    read_cleaned,
+    train_best,
+    write_audit,
+    write_cleaned,
+)
+from conesep_lib.audit.proof import SMALLEST_GAP, Comparison, like_for_like
 from conesep_lib.course.plots.review_widgets import ReviewWidget
 from conesep_lib.experiment import Experiment
+from conesep_lib.studies import comparing
 
 DECISIONS = {2: "keep", 3: "drop", 4: "exchange", 5: "text: =是红色的, 🙂", 6: "target: 40.png"}
 
@@ -50,7 +61,7 @@ def test_a_bad_decision_saves_nothing(prepared, decisions, message):
     assert not any(review.decisions)
 
 
-@pytest.mark.parametrize("content", ["{", json.dumps({"format": "decisions 2"})])
+@pytest.mark.parametrize("content", ["{", *(json.dumps({"format": f"decisions {n}"}) for n in (2, 3))])
 def test_a_file_of_decisions_that_cannot_be_read_is_left_alone(prepared, tmp_path, content):
     (tmp_path / "mine.json").write_text(content)
     with pytest.raises(ConeSepError, match="mine.json"):
@@ -88,7 +99,7 @@ def test_the_cleaned_table_has_the_users_columns_and_works_from_anywhere(prepare
     review.decide(DECISIONS)
     path = write_cleaned(review, tmp_path / "far" / "away" / "clean.csv")
     assert list(read(path)) == ["Candidate", "caption", "target", "id"] and set(read(path)["id"]) == {"007"}
-    assert read(path)["caption"][2].startswith("'=")
+    assert read(path)["caption"][2].startswith("'=") and read_cleaned(path)["caption"][2] == "=是红色的, 🙂"
     cleaned = prepare_table(data_root=path, backbone="small").dataset
     rows = [(cleaned.images.paths[r].name, cleaned.texts[t], cleaned.images.paths[y].name) for r, t, y in cleaned.rows]
     changed = [("3.png", "text 2", "2.png"), ("3.png", "=是红色的, 🙂", "4.png"), ("4.png", "text 4", "40.png")]
@@ -120,6 +131,9 @@ def test_correcting_rows_raises_the_score(prepared, tmp_path):
     means = found.runs.groupby(["model", "table"])["score"].mean()
     assert list(found.table.index) == ["untrained", "infonce", "robust"] and len(found.runs) == 12
     assert means["infonce", "after"] > means["infonce", "before"] + 3 and "on the cleaned table" in found.advice
+    best = load_run(train_best(experiment, tmp_path / "clean.csv", found).path)
+    assert best.path == tmp_path / "run" / f"{found.best[0]}-cleaned" and best.config.method == found.best[0]
+    assert Path(best.config.data_root).name == "clean.csv"
 
 
 def test_nothing_done_to_held_out_rows_moves_the_score(prepared, tmp_path, monkeypatch):
@@ -141,17 +155,24 @@ def test_nothing_done_to_held_out_rows_moves_the_score(prepared, tmp_path, monke
         ([50, 50, 30, 31, 40, 41], "Use the untrained model"),
         (
             [10, 10, 30, 50, 40, 41],
-            "Use infonce, trained on the cleaned table. It leads mine by 9.0 ± 0.0. Cleaning helped",
+            "Use infonce, trained on the cleaned table. It leads mine by 9.0 ± 0.0. Cleaning helped infonce "
+            "(+20.0 ± 0.0). Cleaning helped mine (+1.0 ± 0.0).",
         ),
         (
             [10, 10, 30, 30, 45, 41],
-            "Use mine, trained on the original table. It leads infonce by 15.0 ± 0.0. Cleaning hurt",
+            "Use mine, trained on the original table. It leads infonce by 15.0 ± 0.0. Cleaning hurt mine (-4.0 ± 0.0). "
+            "Cleaning made no clear difference to infonce (+0.0 ± 0.0, which is within noise).",
+        ),
+        (
+            [10, 10, 30, 40.3, 35, 40],
+            "Use infonce, trained on the cleaned table. It leads mine by 0.3 ± 0.0, which is tri",
         ),
     ],
 )
 def test_the_advice_follows_the_scores(scores, advice):
     cells = [(model, table) for model in ("untrained", "infonce", "mine") for table in ("before", "after")]
     runs = [(*cell, seed, score + seed) for cell, score in zip(cells, scores, strict=True) for seed in range(3)]
+    assert SMALLEST_GAP == comparing.SMALLEST_POINTS
     assert Comparison(pd.DataFrame(runs, columns=["model", "table", "seed", "score"]), 9).advice.startswith(advice)
 
 
@@ -166,9 +187,10 @@ def test_a_table_edited_in_place_keeps_its_folder_and_gets_a_like_for_like_score
     fewer = prepared(rows[20:-15], header)
     composer = train(fewer).composer
     assert fewer.config.batch_size == first.config.batch_size == 16
-    assert f"On the 40 rows held out at first, this model scores {first.evaluate(composer).score:.1f}" in like_for_like(
-        fewer, composer
-    )
+    expected = f"On the 40 rows held out at first, this model scores {first.evaluate(composer).score:.1f}"
+    assert expected in like_for_like(fewer, composer)
+    write_audit(fewer, audit(fewer, 2))
+    assert expected in like_for_like(fewer, composer)
 
 
 def test_the_widget_reaches_every_row_and_shows_text_as_text(prepared):
@@ -180,5 +202,18 @@ def test_the_widget_reaches_every_row_and_shows_text_as_text(prepared):
         pages += [box.children[0].value for box in widget.rows.children]
     assert len(set(pages)) == len(rows) and "cannot be read" in pages[-1]
     assert sum("&lt;b&gt;$5 是&lt;/b&gt;" in html for html in pages) >= 1 and not any("<b>$5" in html for html in pages)
-    widget.decide(0, "text: ")
-    assert "Not saved" in widget.status.value
+
+
+def test_the_widget_saves_what_is_typed_and_refuses_beside_the_box(prepared):
+    experiment = prepared(chain(12))
+    review = Review(experiment)
+    widget = ReviewWidget(audit(experiment, 2), review)
+    card, row = widget.cards[1], widget.cards[1].row
+    card.boxes["text"].value, card.boxes["target"].value = "is red", "nowhere.png"
+    assert "nowhere.png does not exist" in card.message.value and card.boxes["target"].value == "nowhere.png"
+    widget.page.value = 2
+    assert f"Not saved: line {row + 2}" in widget.status.value and not card.message.value
+    assert [each for each in review.decisions if each] == ["text: is red"]  # turning the page decided nothing
+    widget.page.value = 1
+    card.boxes["target"].value = "40.png"
+    assert review.decisions[row] == "text: is red; target: 40.png" and "Not saved" not in widget.status.value

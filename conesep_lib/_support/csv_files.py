@@ -1,5 +1,6 @@
 """The project's own CSV files, which people also open, sort and save in spreadsheets."""
 
+import glob
 import io
 import re
 from collections.abc import Sequence
@@ -38,10 +39,17 @@ def write_keeping(path: Path, table: pd.DataFrame) -> None:
     with replacing(path) as scratch:
         write_csv(scratch, table, encoding="utf-8-sig")  # without the mark, Excel garbles accents
         if path.exists() and file_digest(path) != file_digest(scratch):
-            kept = path.parent / "superseded" / f"{path.stem}-{file_digest(path)[:8]}.csv"
+            kept = (
+                path.parent / "superseded" / f"{path.stem}-{len(superseded(path)) + 1:04}-{file_digest(path)[:8]}.csv"
+            )
             kept.parent.mkdir(exist_ok=True)
             path.replace(kept)
             notice(f"The earlier {path.name} differs from this one, and is kept as {kept}.")
+
+
+def superseded(path: Path) -> list[Path]:
+    """The earlier files that `write_keeping` kept, oldest first."""
+    return sorted(path.parent.glob(f"superseded/{glob.escape(path.stem)}-????-*.csv"))
 
 
 def read_by_triplet(path: Path, numbers: Sequence[str], count: int | None = None) -> pd.DataFrame:

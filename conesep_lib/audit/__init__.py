@@ -1,8 +1,8 @@
 """Find the wrong rows of a user's table, correct them, and measure what that gained."""
 
-from conesep_lib.audit.cleaning import write_cleaned
+from conesep_lib.audit.cleaning import read_cleaned, write_cleaned
 from conesep_lib.audit.folds import audit, prepare_table
-from conesep_lib.audit.proof import compare
+from conesep_lib.audit.proof import compare, train_best
 from conesep_lib.audit.report import by_column, by_picture, describe_table, write_audit
 from conesep_lib.audit.result import Audit
 from conesep_lib.audit.review import Review
@@ -16,6 +16,8 @@ __all__ = [
     "compare",
     "describe_table",
     "prepare_table",
+    "read_cleaned",
+    "train_best",
     "write_audit",
     "write_cleaned",
 ]

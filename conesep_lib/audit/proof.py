@@ -9,6 +9,7 @@ import torch
 from scipy import stats
 from torch import Tensor
 
+from conesep_lib._support.csv_files import superseded
 from conesep_lib._support.devices import explaining_memory
 from conesep_lib._support.progress import progress_bar
 from conesep_lib.composers import Composer
@@ -20,9 +21,13 @@ from conesep_lib.datasets.sheet import our_column
 from conesep_lib.datasets.table import TableDataset
 from conesep_lib.errors import ConeSepError
 from conesep_lib.experiment import Experiment, encode
-from conesep_lib.runs.folder import RunFolder
+from conesep_lib.runs.folder import RunFolder, folder_name
+from conesep_lib.runs.job import train
+from conesep_lib.runs.opened import Run
 
 TABLES = ("before", "after")
+TABLE_NAMES = {"before": "original", "after": "cleaned"}
+SMALLEST_GAP = 0.5  # points. This is the rule of studies/comparing.py, which an audit does not import.
 
 
 @dataclass(frozen=True)
@@ -41,25 +46,27 @@ class Comparison:
         return pd.DataFrame.from_dict(rows, orient="index", columns=[*TABLES, "gain"])
 
     @property
+    def best(self) -> tuple[str, str]:
+        """The model and the table, "before" or "after", with the highest mean score."""
+        return self.runs.groupby(["model", "table"], sort=False)["score"].mean().idxmax()
+
+    @property
     def advice(self) -> str:
-        means = self.runs.groupby(["model", "table"], sort=False)["score"].mean()
-        model, name = means.idxmax()
+        model, name = self.best
         if model == "untrained":
             return "Use the untrained model, which no training beat. Get more rows, or lower learning_rate."
-        rival = means.xs(name, level="table").drop(model).idxmax()
+        means = self.runs[self.runs["table"] == name].groupby("model", sort=False)["score"].mean()
+        rival = means.drop(model).idxmax()
         lead, margin = _interval(self._scores(model, name) - self._scores(rival, name))
-        gain, spread = _interval(self._scores(model, "after") - self._scores(model, "before"))
-        cleaning = (
-            "helped it"
-            if gain > spread
-            else "hurt it"
-            if gain < -spread
-            else "made no difference that the seeds can show"
-        )
-        return (
-            f"Use {model}, trained on the {'cleaned' if name == 'after' else 'original'} table. It leads {rival} by "
-            f"{lead:.1f} ± {margin:.1f}{'' if lead > margin else ', so either will do'}. Cleaning {cleaning}."
-        )
+        sentences = [
+            f"Use {model}, trained on the {TABLE_NAMES[name]} table.",
+            f"It leads {rival} by {lead:.1f} ± {margin:.1f}{_doubt_about(lead, margin)}.",
+        ]
+        for each in dict.fromkeys([model, *means.index.drop("untrained")]):
+            gain, spread = _interval(self._scores(each, "after") - self._scores(each, "before"))
+            effect = "made no clear difference to" if _doubt_about(gain, spread) else "helped" if gain > 0 else "hurt"
+            sentences.append(f"Cleaning {effect} {each} ({gain:+.1f} ± {spread:.1f}{_doubt_about(gain, spread)}).")
+        return " ".join(sentences)
 
     def __str__(self) -> str:
         return f"Scores on the same {self.queries:,} held-out rows, uncleaned:\n{self.table.to_string()}\n{self.advice}"
@@ -76,7 +83,7 @@ def compare(experiment: Experiment, cleaned: Path | str, seeds: int = 3) -> Comp
     if not isinstance(original, TableDataset) or config.sigma or config.holdout:
         raise ConeSepError("Only a table as it is can be compared, with no added noise. Use prepare_table.")
     both = _scored_alike(original, table.read(config.replace(data_root=cleaned, encoding="utf-8")), config)
-    methods = {"infonce": "infonce", config.method: config.own("method") or config.method}
+    methods = _methods(config)
     trials, runs = list(product(range(config.seed, config.seed + seeds), methods, both)), []
     with explaining_memory(config.batch_size), progress_bar(len(trials), "compare", unit="run") as bar:
         for seed, model, name in trials:
@@ -88,16 +95,34 @@ def compare(experiment: Experiment, cleaned: Path | str, seeds: int = 3) -> Comp
     return Comparison(pd.DataFrame(runs, columns=["model", "table", "seed", "score"]), original.counts["queries"])
 
 
+def train_best(experiment: Experiment, cleaned: Path | str, comparison: Comparison) -> Run:
+    """Train the model that the comparison advises, and save it in a folder inside the experiment's run folder."""
+    config, (model, name) = experiment.config, comparison.best
+    if model == "untrained":
+        raise ConeSepError(f"There is no trained model to advise. {comparison.advice}")
+    folder = RunFolder.of(config).path / f"{folder_name(model)}-{TABLE_NAMES[name]}"
+    config = config.replace(method=_methods(config)[model], run_dir=folder)
+    if name == "after":
+        config = config.replace(data_root=cleaned, encoding="utf-8")
+    return train(Experiment(config, encode(table.read(config), config)))
+
+
+def _methods(config: Config) -> dict[str, object]:
+    return {"infonce": "infonce", config.method: config.own("method") or config.method}
+
+
 def like_for_like(experiment: Experiment, composer: Composer) -> str:
     """Empty, unless an earlier version of the table, audited in this run folder, held out other rows."""
     config, dataset = experiment.config, experiment.dataset
-    audits = sorted(RunFolder.of(config).path.glob("superseded/*/audit.csv"))
-    if not (audits and isinstance(dataset, TableDataset)):
+    folder = RunFolder.of(config).path
+    audits = sorted(folder.glob("superseded/*/audit.csv"))  # where earlier releases kept them
+    audits += [*superseded(folder / "audit.csv"), *folder.glob("audit.csv")]
+    if not (audits and any(folder.glob("superseded/*/run.json")) and isinstance(dataset, TableDataset)):
         return ""
     warning = "The table has been edited, so its score cannot be set beside an earlier one."
     try:
         first = table.read(config.replace(data_root=audits[0], encoding="utf-8"))
-    except ConeSepError:  # its pictures have moved, or it is of the first release, which did not say where they are
+    except ConeSepError:  # its images have moved, or it is of the first release, which did not say where they are
         return warning
     if our_column(first.sheet.columns, "paths_from") is None or _held_out(first) == _held_out(dataset):
         return ""
@@ -141,3 +166,8 @@ def _two_parts(reference: int, text: int, target: int) -> set[tuple[str, int, in
 
 def _interval(differences: pd.Series) -> tuple[float, float]:
     return differences.mean(), stats.t.ppf(0.975, len(differences) - 1) * differences.sem()
+
+
+def _doubt_about(gap: float, margin: float) -> str:
+    """Empty if the gap is both significant and large enough to matter."""
+    return ", which is within noise" if abs(gap) <= margin else ", which is trivial" * bool(abs(gap) < SMALLEST_GAP)

@@ -20,7 +20,16 @@ from conesep_lib.experiment import Experiment, unreadable_texts
 from conesep_lib.runs.job import claimed_folder
 
 FIRST_COLUMNS = ("line", "doubt", "suspect")
-LAST_COLUMNS = ("problem", "proposal", "odd_picture", "decision", "row_id", "paths_from")
+LAST_COLUMNS = (
+    "problem",
+    "proposal",
+    "odd_picture",
+    "other_decisions",
+    "decision",
+    "row_id",
+    "written_from",
+    "paths_from",
+)
 LINES_SHOWN = 5
 
 
@@ -95,13 +104,10 @@ def _proposal(dataset: TableDataset, row: int, problem: str, text: int, target: 
 def ranked_rows(result: Audit, review: Review | None = None) -> pd.DataFrame:
     """The rows of audit.csv."""
     dataset, sheet, ours = result.dataset, result.dataset.sheet, findings(result)
-    ours = ours.assign(
-        decision=pd.Series(review.decisions) if review else "",
-        row_id=pd.Series(row_ids(dataset)),
-        paths_from=pd.Series(map(str, dataset.folders)),
-    )
+    by_row = {"row_id": row_ids(dataset), "paths_from": list(map(str, dataset.folders))}
+    ours = ours.join(pd.DataFrame(by_row | (review.sheet_columns() if review else {})))
     theirs = pd.DataFrame(sheet.cells, columns=[_not_ours(column, sheet.columns) for column in sheet.columns])
-    last = ours[list(LAST_COLUMNS)]
+    last = ours.reindex(columns=LAST_COLUMNS, fill_value="")
     while set(last) & set(sheet.columns):
         last = last.add_prefix(OUR_PREFIX)
     return pd.concat([ours[list(FIRST_COLUMNS)], theirs.loc[ours.index], last], axis=1).reset_index(drop=True)
@@ -122,7 +128,7 @@ def write_audit(experiment: Experiment, result: Audit, review: Review | None = N
     ranked = ranked_rows(result, review)
     with claimed_folder(experiment) as folder:
         write_keeping(folder.path / "audit.csv", ranked)
-        review.note_written(folder.path / "audit.csv")
+    review.note_written(folder.path / "audit.csv")
     if skipped := int(ranked["doubt"].isna().sum()):
         notice(f"Rows not scored for want of an image: {skipped}. They are at the end of audit.csv, with no doubt.")
     return ranked
@@ -140,7 +146,7 @@ def by_column(result: Audit, column: str) -> pd.DataFrame:
 
 
 def by_picture(result: Audit) -> pd.DataFrame:
-    """The rows grouped by each picture that they use. If an odd one's rows are all doubted, look at it first."""
+    """The rows grouped by each image that they use. If an odd one's rows are all doubted, look at it first."""
     images = result.dataset.images
     pictures = images.first_copies()[result.triplets[:, [0, 2]]].flatten()
     summary = _summary(result, torch.arange(len(result.fold)).repeat_interleave(2), pictures.tolist())

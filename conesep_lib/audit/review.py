@@ -1,32 +1,41 @@
 """A user's decisions on the rows of a table. They are kept apart from it, and know a row by its content."""
 
 import os
-import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
-from conesep_lib._support.digests import digest
+from conesep_lib._support.digests import digest, file_digest
 from conesep_lib._support.progress import notice
-from conesep_lib._support.storage import explaining_access, read_json, runs_root, write_json
+from conesep_lib._support.storage import explaining_access, write_json
+from conesep_lib.audit.decision import Decision
+from conesep_lib.audit.history import (
+    FORMAT,
+    History,
+    in_force,
+    login,
+    migrated,
+    new_step,
+    read_stored,
+    relative,
+    usual_file,
+)
+from conesep_lib.audit.typed import LINES_SHOWN, read_cells, stamp, take_edits
 from conesep_lib.datasets.assemble import check_text_length
 from conesep_lib.datasets.base import ABSENT
-from conesep_lib.datasets.formats import fault, read_records
-from conesep_lib.datasets.sheet import our_column
+from conesep_lib.datasets.files import ImageFiles, read_picture
 from conesep_lib.datasets.table import TableDataset, locate
 from conesep_lib.errors import ConeSepError
 from conesep_lib.experiment import Experiment
-
-FORMAT = "decisions 1"
-DECISION = re.compile(r"(keep|drop|exchange|)|(text|target)\s*:\s*(\S.*)", re.IGNORECASE | re.DOTALL)
-FORMS = "keep, drop, exchange, proposal, text: NEW TEXT or target: PATH"
+from conesep_lib.runs.folder import RunFolder
 
 
 def row_ids(dataset: TableDataset) -> list[str]:
-    """From a row's two pictures and its text, so moving it or renaming a file keeps its id. Repeats share theirs."""
+    """From a row's two images and its text, so moving it or renaming a file keeps its id. Repeats share theirs."""
     written = zip(*map(dataset.sheet.column, ("reference", "text", "target")), strict=True)
     known = (dataset.images.digests, dataset.texts, dataset.images.digests)
     return [  # with a letter first, or a spreadsheet would read some as numbers
@@ -43,108 +52,157 @@ class Review:
         if not isinstance(experiment.dataset, TableDataset):
             raise ConeSepError("Only a table can be reviewed. Use prepare_table.")
         self.dataset, self.table = experiment.dataset, Path(experiment.config.data_root)
-        usual = runs_root() / "reviews" / f"{self.table.stem}-{digest(str(self.table.resolve()))[:8]}.json"
-        self.path = Path(str(path) or usual).expanduser()
         self.ids = row_ids(self.dataset)
+        self.path = Path(path).expanduser() if str(path) else usual_file(self.table, self.ids)
+        self._folders = dict(zip(self.ids, self.dataset.folders, strict=True))
+        self._audit = (RunFolder.of(experiment.config).path / "audit.csv").resolve()
+        self._is_usual = not str(path)
+        self._own: set[str] = set()  # the ids of the steps that `undo` may take back
+        if read_stored(self.path)["steps"] and os.access(self.path.parent, os.W_OK):
+            with self._changing() as history:  # which also saves a migration
+                self._own = {step["id"] for step in history.stored["steps"] if step["by"] == login()}
         self.read_typed()
-        if gone := len(self._by_id().keys() - set(self.ids)):
+        history = self._history()
+        if gone := sum(any(history.state(row).decision) for row in history.of_row.keys() - set(self.ids)):
             notice(f"Decisions on rows that the table no longer has: {gone}. They stay in {self.path}, unused.")
 
     @property
     def decisions(self) -> list[str]:
         """For each row of the table, in its order; empty where there is none."""
-        by_id = self._by_id()
-        return [by_id.get(row, "") for row in self.ids]
+        return [str(decision) for decision, _ in self.standing()]
+
+    @property
+    def conflicts(self) -> dict[int, list[str]]:
+        """By line: the decision that stands, and then those that conflict with it. To settle one, decide again."""
+        rows = zip(self.dataset.sheet.lines, self.standing(), strict=True)
+        return {line: [str(decision), *map(str, others)] for line, (decision, others) in rows if others}
+
+    def standing(self, history: History | None = None) -> list[tuple[Decision, list[Decision]]]:
+        """For each row, its decision and those that conflict with it, with each new target under its present name."""
+        history, found = history or self._history(), dict[str, tuple[Decision, list[Decision]]]()
+        for row in history.of_row.keys() & set(self.ids):
+            decision, others, _ = history.state(row)
+            found[row] = self._followed(row, decision), [self._followed(row, each) for each in others]
+        undecided: tuple[Decision, list[Decision]] = (Decision(), [])
+        return [found.get(row, undecided) for row in self.ids]
+
+    def sheet_columns(self) -> dict[str, list[str]]:
+        """The review's columns of audit.csv, in the table's order, all from one reading of the file."""
+        history = self._history()
+        standing = self.standing(history)
+        cells = [str(decision) for decision, _ in standing]
+        return {
+            "decision": cells,
+            "other_decisions": [" | ".join(map(str, others)) for _, others in standing],
+            "written_from": [
+                stamp(history.state(row).version, cell) for row, cell in zip(self.ids, cells, strict=True)
+            ],
+        }
 
     def decide(self, by_line: Mapping[int, str]) -> None:
-        """Saved at once. A decision is keep, drop, exchange, "text: …" or "target: PATH"; "" takes one back."""
-        rows, step = {line: row for row, line in enumerate(self.dataset.sheet.lines)}, {}
-        for line, decision in by_line.items():
-            if line not in rows:
-                raise ConeSepError(f"No row of {self.table.name} starts on line {line!r}.")
-            step[self.ids[rows[line]]] = self._checked(decision, self.dataset.folders[rows[line]])
-        with self._changing() as stored:
-            stored["steps"].append(step)
+        """Saved at once. A decision is keep, drop, exchange, "text: …", "target: PATH" or both; "" takes one back."""
+        rows, step = dict(zip(self.dataset.sheet.lines, self.ids, strict=True)), new_step(login())
+        with self._changing() as history:
+            for line, written in by_line.items():
+                if line not in rows:
+                    raise ConeSepError(f"No row of {self.table.name} starts on line {line!r}.")
+                decision = self._checked(rows[line], Decision.parse(str(written)))
+                fields: dict[str, Any] = {**decision.fields_to_set(), "others": []}
+                if not self._is_repeat(history, rows[line], fields):
+                    history.put(step, rows[line], fields)
+        self._own.add(step["id"])
 
     def undo(self) -> list[int]:
-        """Take back the decisions that were made last, and return their lines."""
-        with self._changing() as stored:
-            undone = stored["steps"].pop() if stored["steps"] else {}
-        return [line for line, row in zip(self.dataset.sheet.lines, self.ids, strict=True) if row in undone]
+        """Take back this reviewer's last step, and return its lines. What anyone else decided stays.
+
+        A reviewer's steps are those made through this object, and before it was opened by the same login.
+        """
+        with self._changing() as history:
+            own = [step for step in in_force(history.stored["steps"]) if step["id"] in self._own]
+            if not own:
+                return []
+            step = new_step(login()) | {"undoes": own[-1]["id"]}
+            for row in own[-1]["rows"]:
+                history.put(step, row, {})
+        return [line for line, row in zip(self.dataset.sheet.lines, self.ids, strict=True) if row in step["rows"]]
 
     def read_typed(self, path: Path | str = "") -> None:
-        """From audit.csv, or from a copy of it in any format of a table. A cell counts once, when it has changed."""
-        known = [Path(name) for name in self._stored()["sheets"] if Path(name).exists()]
-        for file in [Path(path).expanduser().resolve()] if path else known:
-            typed = self._typed(file)
-            with self._changing() as stored:
-                before = stored["sheets"].get(str(file), {})
-                changed: dict[str, str] = {}
-                for row, cells in typed.items():  # several, where a row is repeated
-                    if len(new := {cell for cell in cells if cell != before.get(row, "")}) > 1:
-                        raise ConeSepError(f"{file.name} gives the repeats of the row {row} different decisions.")
-                    changed |= dict.fromkeys([row] * len(new), "".join(new))
-                if changed := {row: cell for row, cell in changed.items() if cell or not any(typed[row])}:
-                    stored["steps"].append(changed)
-                    stored["sheets"][str(file)] = before | changed
-                    notice(f"Decisions taken from {file.name}: {len(changed)}.")
+        """Merge the edited cells of a copy of audit.csv, in any format of a table; by default, of every known sheet."""
+        known = [(self.path.parent / name).resolve() for name in self._history().stored["sheets"]]
+        files = [file for file in dict.fromkeys(known + [self._audit] * self._is_usual) if file.exists()]
+        for file in [Path(path).expanduser().resolve()] if path else files:
+            if (cells := read_cells(file)) is not None:
+                step = new_step(login() if path else "")  # what is read unasked is nobody's own step
+                with self._changing() as history:
+                    take_edits(history, step, file, cells, history.sheet(file, self.path), self._checked)
+                if path:
+                    self._own.add(step["id"])
+                if step["rows"]:
+                    notice(f"Decisions taken from {file.name}: {len(step['rows'])}.")
+            elif path or file in known:
+                raise ConeSepError(f"{file} needs audit.csv's header, with the columns decision and row_id.")
+        if conflicts := self.conflicts:
+            listed = [f"line {line} has {' and '.join(map(repr, both))}" for line, both in conflicts.items()]
+            notice(
+                f"Conflicts in {self.table.name}: {len(listed)} ({'; '.join(listed[:LINES_SHOWN])}). All are kept, and "
+                "the first decision on each line stands until you decide that line again. See review.conflicts."
+            )
 
     def note_written(self, path: Path) -> None:
-        """This file now shows the present decisions, so only a cell that differs from them is news."""
-        with self._changing() as stored:
-            stored["sheets"][str(path.resolve())] = self._by_id()
+        """Read this sheet from now on."""
+        with self._changing() as history:
+            history.sheet(path, self.path)
 
-    def _typed(self, file: Path) -> dict[str, list[str]]:
-        def fit(cells: list[str]) -> int:
-            return sum(our_column(cells, name) is not None for name in ("decision", "row_id"))
-
-        records = [(line, cells) for line, cells in read_records(file, "utf-8", fit) if any(cells)]
-        if not records or fit(records[0][1]) < 2:
-            raise ConeSepError(f"{file} needs audit.csv's header, with the columns decision and row_id.")
-        (_, header), typed = records[0], dict[str, list[str]]()
-        places = [our_column(header, name) for name in ("row_id", "decision", "proposal")]
-        folders = dict(zip(self.ids, self.dataset.folders, strict=True))
-        for line, cells in records[1:]:
-            row, cell, proposal = (cells[at].strip() if at is not None and at < len(cells) else "" for at in places)
-            try:
-                if cell and not row:
-                    raise ConeSepError("this decision has no row_id beside it.")
-                if cell.lower() == "proposal" and not (cell := proposal):
-                    raise ConeSepError("this row has no proposal to take.")
-                typed.setdefault(row, []).append(self._checked(cell, folders.get(row, self.table.parent)))
-            except ConeSepError as error:
-                raise fault(str(file), line, f"{error} None of its new decisions was taken.") from None
-        return typed
-
-    def _checked(self, decision: str, folder: Path) -> str:
-        if not (found := DECISION.fullmatch(str(decision).strip())):
-            raise ConeSepError(f"{decision[:40]!r} is not a decision. Write {FORMS}.")
-        if not found[2]:
-            return found[1].lower()
-        if found[2].lower() == "text":
-            check_text_length(found[3], "The new text")
-            return f"text: {found[3]}"
-        path, exists = locate(found[3], folder)
+    def _checked(self, row: str, decision: Decision) -> Decision:
+        check_text_length(decision.text, "The new text")
+        if not decision.target:
+            return decision
+        folder = self._folders.get(row, self.table.parent)
+        path, exists = locate(decision.target, folder)
         if not exists:
             raise ConeSepError(f"The new target {path} does not exist. Write its path as the table would.")
-        return f"target: {found[3] if Path(found[3]).is_absolute() else os.path.relpath(path, folder)}"
+        read_picture(path, 1)
+        name = decision.target if Path(decision.target).is_absolute() else relative(path, folder)
+        return decision._replace(target=name, picture=file_digest(path))
 
-    def _by_id(self) -> dict[str, str]:
-        latest = {row: decision for step in self._stored()["steps"] for row, decision in step.items()}
-        return {row: decision for row, decision in latest.items() if decision}
+    def _followed(self, row: str, decision: Decision) -> Decision:
+        """If the new target's image has another name now, and the table uses that name, so does the decision."""
+        if not decision.picture:
+            return decision
+        (by_path, by_picture), folder = self._images, self._folders[row]
+        path, exists = locate(decision.target, folder)
+        if decision.picture not in by_picture or (exists and by_path.get(path, decision.picture) == decision.picture):
+            return decision
+        return decision._replace(target=relative(by_picture[decision.picture], folder))
 
-    def _stored(self) -> dict[str, Any]:
-        with explaining_access(self.path):
-            stored = read_json(self.path) if self.path.exists() else {"format": FORMAT, "steps": [], "sheets": {}}
-        if not isinstance(stored, Mapping) or stored.get("format") != FORMAT:
-            raise ConeSepError(f"decisions: {self.path} does not have the format {FORMAT!r}. Name another file.")
-        return dict(stored)
+    @cached_property
+    def _images(self) -> tuple[dict[Path, str], dict[str, Path]]:
+        images = self.dataset.images
+        assert isinstance(images, ImageFiles)
+        pairs = list(zip(images.paths, images.digests, strict=True))
+        return dict(pairs), {picture: path for path, picture in reversed(pairs)}
+
+    def _is_repeat(self, history: History, row: str, fields: dict[str, Any]) -> bool:
+        """Such as the second half of a double click, which would take an undo of its own."""
+        last = in_force(history.of_row[row])[-1:]
+        return any(step["id"] in self._own and fields.items() <= step["rows"][row].items() for step in last)
+
+    def _history(self) -> History:
+        def pinned(row: str, decision: Decision) -> Decision:
+            with suppress(ConeSepError):  # a target that is gone keeps its path, and write_cleaned names it
+                return self._checked(row, decision)
+            return decision
+
+        stored = read_stored(self.path)
+        return History(stored) if stored["format"] == FORMAT else migrated(stored, pinned, self.path, self._audit)
 
     @contextmanager
-    def _changing(self) -> Iterator[dict[str, Any]]:
-        """Read afresh under a lock, since two notebooks may review one table."""
+    def _changing(self) -> Iterator[History]:
+        """Read afresh under a lock, since two notebooks may review one table. After an error nothing is saved."""
         with explaining_access(self.path):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(self.path.with_name(f".{self.path.name}.lock")):
-                yield (stored := self._stored())
-                write_json(self.path, stored)
+                yield (history := self._history())
+                table = relative(self.table.resolve(), self.path.parent.resolve())
+                history.stored["tables"] = sorted({*history.stored["tables"], table})
+                write_json(self.path, history.stored, compact=True)
