@@ -3,7 +3,7 @@
 import torch
 
 from conesep_lib import btu
-from conesep_lib.course.exercises.checking import Attempt, as_numbers, check, expect_close
+from conesep_lib.course.exercises.checking import Attempt, WrongAnswer, as_numbers, check, expect_close
 
 TAU = 0.07
 
@@ -40,11 +40,16 @@ def check_label_marginal_plan(attempt: Attempt) -> None:
     joint, clean, _ = _batch(6)
     cost, forbidden = 1 - joint, btu.forbidden_routes(clean)
     plan = as_numbers(attempt(cost, forbidden, clean, 0.5))
-    expect_close(plan, plan.new_zeros(6, 12), "", tolerance=2)  # the shape, and no NaN
+    expect_close(plan, plan.new_zeros(6, 12), "Each row must sum to 1/B.", tolerance=2)  # checks the shape first
     expect_close(plan[forbidden], torch.zeros(6), "A closed route must carry nothing.")
     expect_close(plan.sum(1), torch.full((6,), 1 / 6), "Each row must sum to 1/B.")
     room = btu.hard_labels(clean).sum(0) / 6
     expect_close(plan.sum(0), room, "The columns that hold a hard label must sum to 1/B, and the others to 0.")
+    if (plan[:, room > 0] <= 0).any():
+        raise WrongAnswer(
+            "The sums are right, but some open routes carry nothing, as in the hard labels divided by B. "
+            "Scaling exp(−C/ε) leaves some mass on every open route to a destination that has room."
+        )
     tolls = (cost + 0.5 * plan.log())[:, room > 0]  # a row's number plus a column's, if the plan is a scaled kernel
     leftover = tolls - tolls[:, :1] - tolls[:1] + tolls[0, 0]
     expect_close(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,20 +16,27 @@ class WrongAnswer(Exception):
     """Its message is the hint."""
 
 
+class NotFinite(WrongAnswer):
+    """A compared value is a NaN or an infinity. It may be one that the check derived, from a finite answer."""
+
+
 def check(examine: Callable[[Attempt], None]) -> Callable[[Attempt], None]:
     """Make a check that passes over an exercise not yet attempted, and leaves the lesson's random numbers alone."""
 
     @wraps(examine)
     def run(attempt: Attempt) -> None:
+        answers: list[Any] = []
+
         def guarded(*given: Any) -> Any:
             try:  # on copies, so that an answer which works in place cannot spoil what it is compared with
-                return attempt(*(each.clone() if isinstance(each, Tensor) else each for each in given))
+                answers.append(attempt(*(each.clone() if isinstance(each, Tensor) else each for each in given)))
             except NotImplementedError:
                 raise
             except Exception as error:
                 frames = traceback.extract_tb(error.__traceback__)[1:]
                 where = f" at `{frames[0].line}`" if frames and frames[0].line else ""
                 raise WrongAnswer(f"Your function raised {type(error).__name__}{where}: {error}") from None
+            return answers[-1]
 
         try:
             with torch.random.fork_rng(devices=[]):
@@ -36,12 +44,21 @@ def check(examine: Callable[[Attempt], None]) -> Callable[[Attempt], None]:
                 examine(guarded)
         except NotImplementedError:
             print("Not attempted yet.")
+        except NotFinite as hint:
+            print(f"Not yet. {'Your answer holds a NaN or an infinity.' if _holds_nan(answers) else hint}")
         except WrongAnswer as hint:
             print(f"Not yet. {hint}")
         else:
             print("Correct.")
 
     return run
+
+
+def _holds_nan(answer: Any) -> bool:
+    """Or an infinity."""
+    if isinstance(answer, list | tuple):
+        return any(map(_holds_nan, answer))
+    return isinstance(answer, Tensor | np.ndarray | np.floating | float) and not as_numbers(answer).isfinite().all()
 
 
 def as_numbers(answer: Any) -> Tensor:
@@ -72,6 +89,6 @@ def expect_close(
     if got.shape != wanted.shape:
         raise WrongAnswer(f"The answer should have the shape {list(wanted.shape)}, and yours has {list(got.shape)}.")
     if not got.isfinite().all():
-        raise WrongAnswer("Your answer holds a NaN or an infinity.")
+        raise NotFinite(hint)
     known = {**(slips or {}), "Only the sign is wrong.": -wanted}
     raise WrongAnswer(next((slip for slip, value in known.items() if matches(as_numbers(value))), hint))
