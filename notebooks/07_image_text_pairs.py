@@ -15,20 +15,27 @@
 # ---
 
 # %% [markdown]
-# # 07 · Noisy image-text pairs: the field in one lesson
+# # 07 · Beyond triplets: noisy image-text pairs
 #
-# **The question.** Models that match images with texts learn from pairs gathered on the web, and many of those captions
-# do not describe their picture. This is **noisy correspondence**, in its classic setting. How does it differ from a wrong
-# class label, and what has the field done about it?
+# So far the course has been about triplets. The study of wrong training examples in retrieval began with a simpler
+# case. Models that match images with texts learn from pairs gathered on the web, and many of those captions do not
+# describe their image. This is **noisy correspondence** in its classic setting. In this lesson we see how a wrong
+# pair differs from a wrong class label, build the standard remedies, and find out which of them ConeSep inherited.
 #
 # **You will be able to** say why noisy correspondence is not label noise, write five standard remedies in a few lines
 # each, and place ConeSep among them.
 #
-# **It assumes** PyTorch and Bayes' rule. It is best read after lesson [00](00_ntc_noise.ipynb), and before the three on
-# ConeSep's parts. The [glossary](../docs/glossary.md) has the notation. **It takes** about 35 minutes to read and a
-# minute to run. Change the constants below and run it again: a line will say which findings no longer hold.
+# **It assumes** PyTorch, Bayes' rule, and the outline of ConeSep from the [tour](tour.ipynb) or from lessons
+# [00](00_ntc_noise.ipynb) to [04](04_train.ipynb). The [glossary](../docs/glossary.md) lists the notation. **It
+# takes** about 35 minutes to read and a minute to run.
+#
+# You can change the constants below and run the lesson again. If a sentence about a result no longer holds, a note
+# beside that sentence will say so. After you change a constant, a cell that would use values made with the old one
+# prints an "Out of date" note, which names the cells to run again.
 
 # %%
+import math
+
 import ipywidgets
 import pandas as pd
 import torch
@@ -45,25 +52,35 @@ from conesep_lib.course.plots.style import show
 from conesep_lib.course.plots.widgets import explore
 from conesep_lib.course.stale_cells import watch_cells
 from conesep_lib.datasets import wardrobe
+from conesep_lib.studies.comparing import HIGHER, gap
 
 watch_cells()
 torch.set_num_threads(1)  # models this small gain nothing from more
 
 # %%
 SIGMA = 0.5  # the share of pairs that get another pair's caption
-PAIRS, BATCH, EPOCHS, WARMUP = 2000, 100, 12, 3
-TAU, MARGIN = 0.07, 0.2
+PAIRS, BATCH = 2000, 100  # pairs in the training set, and in one step
+EPOCHS, WARMUP = 12, 3  # the warm-up is the first epochs, in which every pair is trusted
+TAU, MARGIN = 0.07, 0.2  # the softmax's temperature, and the hinge loss's margin
 SEEDS = (0, 1, 2)
 
+assert 0 <= SIGMA <= 1, "SIGMA is a share, from 0 to 1."
+assert 2 <= BATCH <= PAIRS <= 4200, "BATCH must be from 2 to PAIRS, and PAIRS at most 4200: section 4 needs the rest."
+assert 1 <= WARMUP <= EPOCHS, "WARMUP must be from 1 to EPOCHS."
+
 # %% [markdown]
-# ## 1. Pictures with captions
+# ## 1. A dataset of images with captions
 #
-# Our pictures are *wardrobe*'s dyed garments. Each has a known **look**: a category, a colour and a pattern. From that we
-# write its caption. A frozen ResNet-18 turns each picture into features, and a frozen MiniLM each caption. The two were
-# trained apart, so nothing yet ties "teal" to teal.
+# Our images come from **wardrobe**, the course's built-in dataset of dyed garments. Each garment has a known
+# **look**, which consists of three attributes: a category, a colour and a pattern. We write the garment's caption
+# from its look.
 #
-# We train on 2,000 pairs. For testing we take other garments, one of each look, so that every picture has exactly one
-# right caption and every caption one right picture.
+# A frozen ResNet-18 turns each image into features, and a frozen MiniLM does the same for each caption. (Together
+# they are the course's `small` backbone.) The two networks were trained separately, so nothing yet connects the word
+# "teal" with the colour teal. That connection is what we will train.
+#
+# We train on `PAIRS` pairs. For testing we take other garments, one of each look, so that every test image has
+# exactly one right caption and every test caption has exactly one right image.
 
 # %% tags=["nbval-ignore-output"]
 experiment = prepare(Config(sigma=0, device="cpu"))
@@ -76,13 +93,15 @@ def standardised(features):  # each feature gets mean 0 and deviation 1
 
 
 everything = torch.arange(len(looks))
-images = standardised(experiment.features.images[everything])  # [pictures, 960]
-texts = standardised(experiment.source.cache.texts(captions)[everything])  # [pictures, 384]; row i describes picture i
+images = standardised(experiment.features.images[everything])  # [images, 960]
+texts = standardised(experiment.source.cache.texts(captions)[everything])  # [images, 384]; row i describes image i
 test = torch.tensor(list({looks[i]: i for i in experiment.dataset.evaluation[0].gallery.tolist()}.values()))
 
 # %% [markdown]
-# To make noise, we choose a share $\sigma$ of the pairs, and pass their captions round among themselves. `partner[i]` is
-# then the picture whose caption pair $i$ holds. We use the truth only to measure with.
+# To make noise, we choose a share $\sigma$ of the pairs and pass their captions round among themselves. Afterwards,
+# `partner[i]` is the image whose caption pair $i$ holds. We call a pair **clean** if its caption gets all three
+# attributes right, and **wrong** otherwise. We know which pairs are which, but we use that knowledge only to measure
+# the methods.
 
 
 # %%
@@ -101,26 +120,27 @@ first_partner = shuffled(seed=0)
 fitting = in_common(first_partner)
 is_clean = fitting == 3
 examples = [int((fitting == count).nonzero()[-1]) for count in (3, 2, 1, 0) if (fitting == count).any()]
-pictures = [experiment.dataset.images.open(i) for i in examples]
+garments = [experiment.dataset.images.open(i) for i in examples]
 show(
-    plots.pairs_figure(pictures, [captions[first_partner[i]] for i in examples], fitting[examples].tolist()), "07_pairs"
+    plots.pairs_figure(garments, [captions[first_partner[i]] for i in examples], fitting[examples].tolist()), "07_pairs"
 )
 print(f"{len(test)} test pairs. Training pairs with 0, 1, 2 and 3 attributes right: {fitting.bincount().tolist()}")
 
 # %% [markdown]
-# ## 2. From noisy labels to noisy correspondence
+# ## 2. How a wrong pair differs from a wrong label
 #
-# The older problem is the **noisy label**. Keep only the colour word of each caption, and we have one: a classification
-# task in which many labels are wrong. It has a handy structure. There are few classes, and each has hundreds of
-# examples. So the right label is still the commonest among pictures of one colour, and a simple classifier can outvote
-# the noise. We can then *correct* each label to the classifier's prediction.
+# The older problem is the **noisy label**. If we keep only the colour word of each caption, we get an example of it:
+# a classification task in which many labels are wrong. Such a task has a helpful structure. There are few classes,
+# and each class has many examples. Among the images of one colour, the right label is still the commonest, so a
+# simple classifier can outvote the noise. We can then *correct* each label to the classifier's prediction.
 #
-# Try the same on the pairs, treating each different caption as a class. Both classifiers below are ridge regressions
-# onto the labels.
+# Does the same trick work for pairs? To find out, we treat each different caption as a class of its own. The next two
+# cells train a linear classifier (a ridge regression onto the labels) for each of the two tasks, and count the wrong
+# labels that it repairs.
 
 
 # %%
-def corrected(given):  # the label that a linear classifier, trained on these labels, gives to each picture
+def corrected(given):  # the label that a linear classifier, trained on these labels, gives to each image
     names = sorted(set(given))
     one_hot = torch.eye(len(names))[[names.index(label) for label in given]]  # [PAIRS, classes]
     x = images[:PAIRS]
@@ -142,26 +162,35 @@ for name, share in repaired.items():
         f"{name} as the label: {len(set(labels[name][:PAIRS]))} classes, and {share:.0%} of the wrong labels repaired"
     )
 
+# %% jupyter={"source_hidden": true} tags=["hide-input"]
+# Checks on the findings
+with finding("Correction repairs most wrong colours, but few wrong captions"):
+    assert repaired["colour"] > 0.7 and repaired["caption"] < 0.35
+
 # %% [markdown]
-# Correction repairs most wrong colours, and few wrong captions. And our captions are kind, for they repeat. On the web
-# nearly every caption is unique, so each "class" has one example, and its true partner may be nowhere in the set. Three
-# things set correspondence apart:
+# Correction repairs most wrong colours, but few wrong captions, because each caption has too few examples to outvote
+# the noise. And our captions are an easy case, since they repeat. On the web nearly every caption is unique, so each
+# "class" has one example, and an image's true caption may be nowhere in the dataset. Three things set noisy
+# correspondence apart from noisy labels:
 #
-# - **There is no list to choose from.** We can ask whether a pair matches, but seldom what the right partner is. Nor is
-#   there a table of how often one class is mistaken for another, which many methods for noisy labels estimate.
-# - **Wrong is a matter of degree,** as the first figure shows. A caption can have the colour right and the garment wrong.
-# - **One error does harm twice.** The loss pulls a wrong pair together, and also pushes the caption away from any
-#   picture in the batch that it does describe.
+# - **There is no list of classes to choose from.** We can ask whether a pair matches, but we can seldom say what the
+#   right caption is. Many methods for noisy labels estimate how often one class is mistaken for another, and pairs
+#   have no such table.
+# - **A caption can be partly wrong,** as the first figure shows. It may have the colour right and the garment wrong.
+# - **One error does harm twice.** The loss pulls a wrong pair together. It also pushes the caption away from any
+#   image in the batch that the caption does describe.
 #
-# ## 3. Two towers, and how they memorise
+# ## 3. A two-tower model, and how it memorises wrong pairs
 #
-# Two small networks, or **towers**, map pictures and captions to unit vectors. For a batch of $B$ pairs, $S_{ij}$ is the
-# cosine of picture $i$ with caption $j$. The usual loss, **InfoNCE**, asks each picture to pick its caption from the
-# batch, and each caption its picture:
+# Our model consists of two small networks, called **towers**. One maps images to unit vectors, and the other maps
+# captions to unit vectors. For a batch of $B$ pairs, $S_{ij}$ is the cosine of image $i$ with caption $j$. The usual
+# loss, **InfoNCE**, asks each image to pick its own caption out of the batch, and each caption to pick its own image.
+# With a temperature $\tau$, the loss of pair $i$ is
 #
 # $$\ell_i = -\log \frac{e^{S_{ii}/\tau}}{\sum_j e^{S_{ij}/\tau}} - \log \frac{e^{S_{ii}/\tau}}{\sum_j e^{S_{ji}/\tau}}$$
 #
-# We test in both directions too. **R@1** is the percentage of test queries whose own partner comes first.
+# We test in both directions too, searching the captions with an image and the images with a caption. Our measure is
+# the recall **R@1**, the percentage of test searches that put the right answer first.
 
 
 # %%
@@ -171,8 +200,8 @@ class Towers(nn.Module):
         self.image = nn.Sequential(nn.Linear(images.shape[1], 128), nn.ReLU(), nn.Linear(128, 64))
         self.text = nn.Linear(texts.shape[1], 64)
 
-    def forward(self, picture_ids, caption_ids):  # gives S: [pictures, captions]
-        return normalize(self.image(images[picture_ids])) @ normalize(self.text(texts[caption_ids])).T
+    def forward(self, image_ids, caption_ids):  # gives S: [images, captions]
+        return normalize(self.image(images[image_ids])) @ normalize(self.text(texts[caption_ids])).T
 
 
 def infonce(similarity):  # [B, B] gives [B]
@@ -188,8 +217,11 @@ def recall(model):
 
 
 # %% [markdown]
-# Most remedies below fit one loop. Before each epoch, `judge` gives every pair a weight $w_i$ from 0 to 1, and `loss`
-# decides what to do with the weights. By default every pair is trusted.
+# Most of the remedies in this lesson fit into one training loop, `fit`, which takes two functions. Before each epoch,
+# `judge` gives every pair a weight $w_i$ from 0 to 1, which says how far the pair is trusted. At each step, `loss`
+# decides what to do with those weights. By default, every pair has a weight of 1.
+#
+# We first train with no remedy at all. After each epoch we record the recall, and the loss of every training pair.
 
 
 # %%
@@ -213,9 +245,10 @@ def fit(partner, seed, loss=weighted_infonce, judge=None, epochs=EPOCHS, after_e
 
 @torch.no_grad()
 def pair_losses(model, partner):  # each pair's InfoNCE, in a fixed batch of others: [PAIRS]
-    batches = torch.arange(PAIRS).view(BATCH, -1).T  # neighbours look alike, so deal them out
-    losses = torch.empty(PAIRS)
-    losses[batches] = torch.stack([infonce(model(ids, partner[ids])) for ids in batches])
+    losses, batches = torch.empty(PAIRS), math.ceil(PAIRS / BATCH)
+    for first in range(batches):
+        ids = torch.arange(first, PAIRS, batches)  # neighbours look alike, so deal them out to different batches
+        losses[ids] = infonce(model(ids, partner[ids]))
     return losses
 
 
@@ -233,23 +266,39 @@ history = pd.DataFrame(
 )
 show(plots.memorising_figure(history), "07_memorising")
 
+# %% jupyter={"source_hidden": true} tags=["hide-input"]
+# Checks on the findings
+with finding("The loss of the clean pairs falls first"):
+    assert history["clean"][WARMUP] < history["wrong"][WARMUP] - 1
+with finding("as their loss falls, the recall falls too"):
+    assert history["wrong"].iloc[-1] < history["wrong"].iloc[0] - 2
+    assert history["recall"].iloc[-1] < history["recall"].max() - 5
+
 # %% [markdown]
-# The clean pairs agree on one rule, so their loss falls first. The wrong pairs must be learned one by one, and as their
-# loss falls, recall falls with it. This **memorisation effect** carries over from noisy labels, and it leaves a window:
-# after a few epochs of **warm-up**, a small loss is a sign of a clean pair.
+# The figure shows one seed. The loss of the clean pairs falls first, because they all follow one rule, which the
+# model can learn. The wrong pairs follow no rule and must be learned one by one, and as their loss falls, the recall
+# falls too. This is the **memorisation effect**, which lesson 00 showed for triplets and which was first seen with
+# noisy labels. It gives us an opportunity. After a few epochs of **warm-up**, and before the wrong pairs are
+# memorised, a small loss is a sign of a clean pair.
 #
 # ## 4. Five remedies
 #
-# ### Select: a mixture of two Gaussians
+# ### Remedy 1: select pairs with a mixture of two Gaussians
 #
-# Where does "small" end? Suppose that the losses come from two Gaussians, a low one for clean pairs and a high one for
-# the rest, with shares $\pi_k$, means $\mu_k$ and variances $v_k$. If we knew these, Bayes' rule would give the chance
-# $w_{ik}$ that loss $i$ came from Gaussian $k$. If we knew the chances, the Gaussians would be weighted averages.
-# **Expectation-maximisation** (EM) alternates the two:
+# We would like to train only on the pairs with a small loss, so we must decide where "small" ends. Suppose that the
+# $N$ losses come from two Gaussians, a low one for the clean pairs and a high one for the wrong pairs. Gaussian $k$
+# has a share $\pi_k$ of the pairs, a mean $\mu_k$ and a variance $v_k$.
+#
+# If we knew those numbers, Bayes' rule would give the probability $w_{ik}$ that loss $i$ came from Gaussian $k$. If
+# instead we knew the probabilities, each Gaussian's numbers would be weighted averages of the losses.
+# **Expectation-maximisation** (EM) alternates between these two calculations, which are called the E step (on the
+# left) and the M step (on the right):
 #
 # $$w_{ik} \propto \pi_k\, \mathcal N(\ell_i;\, \mu_k, v_k) \qquad\qquad
 # \pi_k = \frac1N \sum_i w_{ik}, \quad \mu_k = \frac{\sum_i w_{ik} \ell_i}{\sum_i w_{ik}}, \quad
 # v_k = \frac{\sum_i w_{ik} (\ell_i - \mu_k)^2}{\sum_i w_{ik}}$$
+#
+# A pair's weight in training is then its probability of coming from the low Gaussian.
 
 
 # %%
@@ -274,18 +323,23 @@ def by_own_loss(model, partner, epoch):
     return clean_chance(pair_losses(model, partner)) if epoch >= WARMUP else torch.ones(PAIRS)
 
 
-warm_losses = by_epoch[WARMUP - 1][0]
-with finding("Expectation-maximisation"):  # ours agrees with scikit-learn's
-    theirs = GaussianMixture(2, tol=1e-9, max_iter=2000, reg_covar=1e-3, random_state=0).fit(
-        warm_losses.double()[:, None]
-    )
-    assert_close(two_gaussians(warm_losses, 500)[1].tolist(), sorted(theirs.means_[:, 0].tolist()), atol=0.05, rtol=0)
+# On made-up losses, our EM must find the means that scikit-learn finds.
+made_up = torch.randn(600, generator=torch.Generator().manual_seed(0)) + 4 * (torch.arange(600) < 200)
+theirs = GaussianMixture(2, tol=1e-9, max_iter=2000, reg_covar=1e-3, random_state=0).fit(made_up.double()[:, None])
+assert_close(two_gaussians(made_up)[1].tolist(), sorted(theirs.means_[:, 0].tolist()), atol=0.01, rtol=0)
+
+# %% [markdown]
+# The next figure fits the mixture to the losses that we recorded in section 3. The bars are the losses, coloured by
+# the truth, which EM never sees. The curves are the two Gaussians. One slider chooses the epoch, and the other
+# chooses the number of steps of EM.
 
 
+# %%
 def draw_mixture(epoch, steps):
     losses = by_epoch[epoch - 1][0]
     grid = torch.linspace(-3, float(losses.max()) + 2, 300)
-    return plots.mixture_figure(losses, is_clean, grid, log_densities(grid, *two_gaussians(losses, steps)).exp(), steps)
+    densities = log_densities(grid, *two_gaussians(losses, steps)).exp()
+    return plots.mixture_figure(losses, is_clean, grid, densities, steps, epoch)
 
 
 explore(
@@ -295,15 +349,24 @@ explore(
     steps=ipywidgets.IntSlider(50, 0, 50, description="steps of EM"),
 )
 
+# %% jupyter={"source_hidden": true} tags=["hide-input"]
+# Checks on the findings
+with finding("the two humps move together"):
+    apart = history["wrong"] - history["clean"]
+    assert apart[EPOCHS] < 0.6 * apart[WARMUP]
+
 # %% [markdown]
-# Move the first slider to the end, and the two humps merge: the window has closed. Note that EM is never told $\sigma$.
+# Move the first slider to the last epoch, and the two humps move together. By then the model has memorised many wrong
+# pairs, and a small loss says much less. Note that EM is never told $\sigma$: it estimates the share of clean pairs
+# by itself.
 #
-# ### Select for each other: co-teaching
+# ### Remedy 2: co-teaching, in which two networks select for each other
 #
-# A network that selects its own pairs confirms its own mistakes: a wrong pair that slips in gets a smaller loss, and is
-# chosen again. **Co-teaching** trains two networks from different starts. In each batch, each picks its pairs of smallest
-# loss *for the other* to learn from. The share kept falls from 1 to $1 - \sigma$ during warm-up, so this method must be
-# told $\sigma$.
+# A network that selects its own pairs confirms its own mistakes. A wrong pair that slips in is trained on, gets a
+# smaller loss, and is selected again. **Co-teaching** breaks that circle by training two networks from different
+# first weights. In each batch, each network picks the pairs to which it gives the smallest loss, and *the other
+# network* learns from those pairs. The share of the batch that is kept falls from 1 to $1 - \sigma$ during the
+# warm-up, so this method must be told $\sigma$.
 
 
 # %%
@@ -312,8 +375,8 @@ def co_teach(partner, seed):
     models = nn.ModuleList([Towers(), Towers()])
     optimizer = torch.optim.Adam(models.parameters(), 2e-3, fused=True)
     for epoch in range(EPOCHS):
-        kept = max(1, round(BATCH * (1 - SIGMA * min(epoch / WARMUP, 1))))
         for ids in torch.randperm(PAIRS).split(BATCH):
+            kept = max(1, round(len(ids) * (1 - SIGMA * min(epoch / WARMUP, 1))))
             first, second = (infonce(model(ids, partner[ids])) for model in models)
             optimizer.zero_grad()
             (first[second.argsort()[:kept]].mean() + second[first.argsort()[:kept]].mean()).backward()
@@ -322,17 +385,21 @@ def co_teach(partner, seed):
 
 
 # %% [markdown]
-# ### Soften: NCR's margin
+# ### Remedy 3: soften the margin, as NCR does
 #
-# Matching models were long trained with a **hinge** loss, which asks each pair to beat every rival by a margin $m$. NCR,
-# the paper that named the problem, lets the margin shrink with the trust $w_i$ in the pair. Since wrong is a matter of
-# degree, so is the demand:
+# For a long time, matching models were trained with a **hinge** loss. It asks that a pair's cosine exceed the cosine
+# of every other pairing of its image or its caption by a **margin** $m$. The paper that named noisy correspondence
+# proposed a method called NCR, which gives each pair its own margin $m_i$. The less a pair is trusted, the smaller
+# its margin is, so a partly wrong pair faces a milder demand:
 #
 # $$m_i = m\, \frac{10^{w_i} - 1}{9}, \qquad \ell_i = \sum_{j \ne i} [m_i - S_{ii} + S_{ij}]_+ + [m_i - S_{ii} + S_{ji}]_+$$
 #
-# Here $[x]_+$ is $\max(x, 0)$. A trust of 1 gives the whole margin, and a trust of one half only a quarter of it. We take
-# $w_i$ from the mixture. Note that a margin of 0 still asks a pair to win. So NCR at first also leaves out the pairs that
-# the mixture calls wrong, and we try it both ways. It further uses two networks, and refines $w_i$ with their predictions.
+# Here $[x]_+$ means $\max(x, 0)$, and we take the weight $w_i$ from the mixture of remedy 1. A weight of 1 gives the
+# whole margin, and a weight of one half gives only about a quarter of the margin.
+#
+# Even a margin of 0 still asks a wrong pair to come first in its batch. So NCR, early in its training, also leaves
+# out the pairs that the mixture calls wrong. We try the soft margin both with and without that selection. The full
+# NCR also uses two networks, and refines $w_i$ with their predictions, which we leave out.
 
 
 # %%
@@ -351,16 +418,18 @@ def soft_margin_selected(similarity, weights):
 
 
 # %% [markdown]
-# ### Change the loss: learn from the negatives
+# ### Remedy 4: a robust loss that learns from the negatives
 #
-# "This picture matches this caption" is false for a share $\sigma$ of the pairs. "This picture does *not* match that
-# other caption" is nearly always true, however noisy the data. The **complementary** loss of RCL states only the second
-# kind. With $p_{ij}$ the softmax of row $i$ of $S/\tau$, and likewise for the columns,
+# The statement "this image matches this caption" is false for a share $\sigma$ of the pairs. The statement "this
+# image does *not* match that other caption" is nearly always true, however noisy the data are. The **complementary
+# loss**, from a method called RCL, trains on the second kind of statement alone. Let $p_{ij}$ be the softmax of row
+# $i$ of $S/\tau$. The loss for that row is below, and we add the same loss for the columns.
 #
 # $$\ell_i = -\sum_{j \ne i} \log(1 - p_{ij})$$
 #
-# When the model disbelieves a pair, InfoNCE pulls on it hardest. This loss hardly pulls at all, since $p_{ii}$ is then
-# too small to change the others. It needs no warm-up and no selection.
+# You have met this loss before: it is ConeSep's $L_{robust}$, from lesson 02. InfoNCE pulls hardest on the pairs that
+# the model disbelieves. The complementary loss hardly pulls on those pairs at all, because $p_{ii}$ is then too small
+# to affect the other probabilities. The loss needs no warm-up and no selection.
 
 
 # %%
@@ -371,20 +440,21 @@ def complementary(similarity, weights):
 
 
 # %% [markdown]
-# ### Filter first: a fixed model's score
+# ### Remedy 5: filter the pairs with a fixed model
 #
-# The remedy most used at scale is the plainest. Score every pair once with a model that was trained on other data, and
-# drop those below a threshold. LAION-400M kept the pairs to which CLIP gave a cosine of at least 0.3. A fixed judge cannot
-# memorise our pairs, but it passes on its own blind spots.
+# The remedy that is used most on large datasets is also the plainest. We score every pair once, with a fixed model
+# that was trained on other data, and drop the pairs that score below a threshold. For example, the dataset LAION-400M
+# kept the pairs to which CLIP gave a cosine of at least 0.3. A fixed model cannot memorise our wrong pairs, but its
+# own mistakes pass into our training set.
 #
-# In CLIP's place we train towers on 300 clean pairs from outside the training set, and let the mixture set the
-# threshold. So this method has knowledge that the others lack.
+# In place of CLIP, we train a pair of towers on 300 clean pairs from outside the training set, and we let the mixture
+# of remedy 1 set the threshold. Keep in mind that those clean pairs are knowledge that the other remedies lack.
 
 
 # %%
 def train_outsider():
     torch.manual_seed(0)
-    model, known = Towers(), 5999 - 6 * torch.arange(300)  # one picture from each of the last sets of look-alikes
+    model, known = Towers(), 5999 - 6 * torch.arange(300)  # one image from each of the last sets of look-alikes
     optimizer = torch.optim.Adam(model.parameters(), 2e-3, fused=True)
     for _ in range(40):
         optimizer.zero_grad()
@@ -399,16 +469,20 @@ outsider = train_outsider()
 def filtered(partner):
     with torch.no_grad():
         score = outsider(torch.arange(PAIRS), partner).diagonal()
-    keep = (clean_chance(-10 * score) > 0.5).float()  # turned and stretched to look like a loss
+    keep = (clean_chance(-10 * score) > 0.5).float()  # negated and scaled to look like a loss
     return lambda model, partner, epoch: keep
 
 
 # %% [markdown]
-# ## 5. The race
+# ## 5. Comparing the remedies
 #
-# Every method gets the same towers, learning rate and epochs, and none is tuned. A seed decides the noise, the first
-# weights and the batches. Two more rows frame the result: the fixed model by itself, and an **oracle** that is told which
-# pairs are clean.
+# We now train every method once for each seed. All methods get the same towers, learning rate and number of epochs,
+# and none is tuned. A seed decides the noise, the first weights and the batches. We add two rows for reference: the
+# fixed model of remedy 5 by itself, and an **oracle**, which is told which pairs are clean and trains on those alone.
+#
+# The table gives each method's R@1 in both directions, as a mean over the seeds. Its last column is the method's
+# difference from plain InfoNCE, averaged over the two directions, with a 95% confidence interval. As in lesson 05, we
+# call a difference "within noise" when its interval includes zero.
 
 # %% tags=["nbval-ignore-output"]
 methods = {
@@ -426,65 +500,82 @@ methods = {
 runs = pd.DataFrame(
     {(name, seed): recall(train(shuffled(seed), seed)) for name, train in methods.items() for seed in SEEDS}
 ).T
-print(runs.groupby(level=0, sort=False).agg(["mean", "std"]).round(1).to_string())
-mean_recall = runs.mean(axis=1).groupby(level=0).mean()
-title = f"With {SIGMA:.0%} of the pairs wrong, InfoNCE reaches {mean_recall['InfoNCE']:.0f}% and the oracle {mean_recall['oracle']:.0f}%"
+by_seed = runs.mean(axis=1).unstack(0)  # a row for each seed, and a column for each method
+gains = {name: gap(by_seed[name] - by_seed["InfoNCE"]) for name in methods if name != "InfoNCE"}
+table = runs.groupby(level=0, sort=False).mean().round(1)
+table["difference from InfoNCE"] = ["", *(f"{gain} ({gain.conclusion})" for gain in gains.values())]
+print(table.to_string())
+title = f"With {SIGMA:.0%} of the pairs wrong, InfoNCE reaches {by_seed['InfoNCE'].mean():.0f}% and the oracle {by_seed['oracle'].mean():.0f}%"
 show(plots.race_figure(runs, title), "07_race")
+
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the findings
-with finding("Correction repairs most wrong colours, and few wrong captions"):
-    assert repaired["colour"] > 0.7 and repaired["caption"] < 0.35
-with finding("as their loss falls, recall falls with it"):
-    assert history["wrong"].iloc[-1] < history["wrong"].iloc[0] - 2
-    assert history["recall"].iloc[-1] < history["recall"].max() - 5
-with finding("the two humps merge"):
-    apart = [(loss[~is_clean].mean() - loss[is_clean].mean()) for loss, _ in by_epoch]
-    assert apart[-1] < 0.6 * apart[WARMUP - 1]
-gap_closed = (mean_recall - mean_recall["InfoNCE"]) / (mean_recall["oracle"] - mean_recall["InfoNCE"])
-with finding("Trusting every pair is ruinous under either loss, and in both directions"):
-    assert (runs.loc[["InfoNCE", "hinge"]] < 0.5 * runs.loc["oracle"].mean()).all(axis=None)
-with finding("the mixture and co-teaching both recover most of what the oracle gets"):
-    assert (gap_closed[["InfoNCE, weighted by the mixture", "co-teaching"]] > 0.7).all()
-with finding("The complementary loss recovers over half of the gap"):
-    assert gap_closed["complementary loss"] > 0.5
-with finding("A soft margin by itself gains little here, and works once the wrong pairs are left out"):
-    assert gap_closed["hinge with a soft margin"] < 0.15 and gap_closed["soft margin, on selected pairs"] > 0.5
-with finding("Filtering comes closest to the oracle, and beats the very model that did the filtering"):
-    assert gap_closed.drop("oracle").idxmax() == "filtered by a fixed model"
+def above(name, other):  # by more than the 95% interval, paired by seed
+    return gap(by_seed[name] - other).conclusion == HIGHER
+
+
+halfway = (by_seed["InfoNCE"] + by_seed["oracle"]) / 2
+with finding("InfoNCE and the plain hinge loss both reach under half of the oracle's recall"):
+    assert above("oracle", 2 * by_seed["InfoNCE"]) and above("oracle", 2 * by_seed["hinge"])
+with finding("The mixture and co-teaching each recover most of the distance from InfoNCE to the oracle"):
+    assert above("InfoNCE, weighted by the mixture", halfway) and above("co-teaching", halfway)
+with finding("By itself, the soft margin also stays under half of the oracle's recall"):
+    assert above("oracle", 2 * by_seed["hinge with a soft margin"])
+with finding("The soft margin raises the recall once the suspect pairs are left out"):
+    assert above("soft margin, on selected pairs", by_seed["hinge"])
+with finding("The complementary loss raises the recall with no selection at all"):
+    assert above("complementary loss", by_seed["InfoNCE"])
+with finding("Training on the filtered pairs gives a recall that the fixed model itself does not reach"):
+    assert above("filtered by a fixed model", by_seed["the fixed model itself"])
 
 # %% [markdown]
-# Trusting every pair is ruinous under either loss, and in both directions. Selection does well: the mixture and
-# co-teaching both recover most of what the oracle gets. The complementary loss recovers over half of the gap, with no
-# selection at all. A soft margin by itself gains little here, and works once the wrong pairs are left out. Filtering comes
-# closest to the oracle, and beats the very model that did the filtering: judging a pair is easier than retrieving one.
+# In the figure, each tick is a seed and each dot is the mean. Every sentence in this list is checked against the 95%
+# interval of its difference:
 #
-# This is one small problem at one noise level, so trust the large gaps and not the order of neighbours. Set `SIGMA` to
-# 0.2 or 0.8 and see which survive.
+# - **Trusting every pair is ruinous.** InfoNCE and the plain hinge loss both reach under half of the oracle's recall.
+# - **Selection works.** The mixture and co-teaching each recover most of the distance from InfoNCE to the oracle.
+# - **Softening needs selection.** By itself, the soft margin also stays under half of the oracle's recall. The soft
+#   margin raises the recall once the suspect pairs are left out.
+# - **A robust loss works alone.** The complementary loss raises the recall with no selection at all.
+# - **A modest model can be a good filter.** Training on the filtered pairs gives a recall that the fixed model itself
+#   does not reach. Judging whether one pair matches is an easier task than finding the right caption among hundreds.
 #
-# ## 6. A map of the field
+# This is one small problem at one level of noise, so trust the large differences, and not the order of methods that
+# lie close together. Set `SIGMA` to 0.2 or 0.8, and see which of the findings still hold.
 #
-# Our five remedies make four moves, since two of them select. Nearly every method mixes these.
+# ## 6. Where ConeSep stands in the field
 #
-# | the move | with noisy labels | with image-text pairs | with triplets |
+# Remedies 1 and 2 both select pairs, so our five remedies use four strategies. Nearly every published method is a mix
+# of these four. The table sorts some well-known methods by their strategy and by the kind of data that they were made
+# for.
+#
+# | strategy | with noisy labels | with image-text pairs | with triplets |
 # | --- | --- | --- | --- |
-# | **select** by the model's own opinion | Co-teaching (2018); DivideMix (2020), with a mixture | NCR (2021) | TME (2025), ConeSep's forerunner, by small loss; ConeSep's GFQ (2026), by similarity |
-# | **soften** or **repair** the supervision | DivideMix guesses new labels | NCR's soft margin; L2RM (2024) rematches pairs by optimal transport | TME's stand-ins for a text or a reference; ConeSep's BTU, by optimal transport |
+# | **select** by the model's own opinion | Co-teaching (2018); DivideMix (2020), with a mixture | NCR (2021) | TME (2025), ConeSep's forerunner, which selects by small loss; ConeSep's GFQ (2026), which selects by similarity |
+# | **soften** or **repair** the supervision | DivideMix guesses new labels | NCR's soft margin; L2RM (2024) rematches pairs by optimal transport | TME's stand-ins for a wrong text or reference; ConeSep's BTU, by optimal transport |
 # | use a **robust loss** | | RCL (2023) | RCL's loss, in both TME and ConeSep |
-# | **filter** with a fixed model | | LAION-400M (2021) | the audit of lesson [06](06_your_own_data.ipynb), with models of other folds |
+# | **filter** with a fixed model | | LAION-400M (2021) | the audit of lesson [06](06_your_own_data.ipynb), which judges each row with models that never trained on that row |
 #
-# A triplet brings two new things. Three parts can be wrong in several ways, and a triplet with one wrong part still holds
-# a true pair, which TME tries to use. And the two pictures look alike, so a wrong text can have a small loss. That defeats
-# selection by small loss, and is where ConeSep starts: read on with lesson [01](01_gfq_geometry.ipynb).
+# The table shows what ConeSep inherited. Its selection, Geometric Fidelity Quantization (GFQ, lesson
+# [01](01_gfq_geometry.ipynb)), does the job of remedy 1. Its soft labels, from Boundary-based Targeted Unlearning
+# (BTU, lesson [04](04_train.ipynb)), do the job of remedy 3. Its retrieval loss is remedy 4.
+#
+# Triplets differ from pairs in two ways. First, the reference and the target look alike, so a triplet with a wrong
+# text can still have a small loss. That weakens selection by small loss, and is the problem from which ConeSep
+# starts. Second, any of a triplet's three parts can be the wrong one, and the other two parts then still form a true
+# pair. TME tries to use that pair, and so does the next lesson.
 #
 # ## Exercises
 #
-# Replace each `raise NotImplementedError` with your answer.
+# Replace each `raise NotImplementedError` with your answer, and run the cell. The check at the end of the cell marks
+# your answer.
 #
 # ### Exercise 1 (easy): co-teaching's schedule
 #
-# Return the share of a batch that co-teaching keeps at `epoch`, counted from 0. It falls in a straight line from 1, and
-# stays at $1 - \sigma$ from epoch `ramp` on. Why not drop the full share from the start?
+# Return the share of a batch that co-teaching keeps at `epoch`, which is counted from 0. The share starts at 1 and
+# falls in a straight line. It reaches $1 - \sigma$ at epoch `ramp`, and stays there. Why does co-teaching not drop
+# the full share $\sigma$ from the start?
 
 
 # %%
@@ -502,14 +593,15 @@ check_keep_rate(keep_rate)
 #     return 1 - sigma * min(epoch / ramp, 1)
 # ```
 #
-# An untrained network's losses say nothing, so early selection would only throw clean pairs away.
+# The losses of an untrained network say nothing about which pairs are wrong, so selecting early would only throw
+# clean pairs away.
 #
 # </details>
 #
-# ### Exercise 2 (medium): where the mixture cuts
+# ### Exercise 2 (medium): the threshold that a mixture implies
 #
-# Two Gaussians have the means `low` and `high` and the same standard `deviation`. The low one holds the given `share` of
-# the pairs. Return the loss at which a pair is equally likely to come from either.
+# Two Gaussians have the means `low` and `high`, and the same standard `deviation`. The low Gaussian holds the given
+# `share` of the pairs. Return the loss at which a pair is equally likely to have come from either Gaussian.
 
 
 # %%
@@ -530,16 +622,18 @@ check_crossing(crossing)
 #     return (low + high) / 2 + deviation**2 * math.log(share / (1 - share)) / (high - low)
 # ```
 #
-# The cut lies midway only when half the pairs are clean. The cleaner the data, the more a pair is given the benefit of
-# the doubt.
+# The threshold lies midway between the means only when half of the pairs are clean. The cleaner the data are, the
+# higher the loss that a pair may have and still be called clean.
 #
 # </details>
 #
 # ### Exercise 3 (hard): the hardest negative
 #
-# After warm-up, NCR sums over no rivals: each direction keeps only its largest hinge. From `similarity`, of shape
-# `[B, B]`, and each pair's own margin, `[B]`, return the mean over the pairs of those two hinges' sum. Why would this loss
-# be a poor one to warm up with?
+# A pair's **negatives** are the other captions and images in its batch. After its warm-up, NCR no longer sums the
+# hinges over all negatives. In each direction it keeps only the largest hinge, which belongs to the **hardest
+# negative**. You are given `similarity`, of shape `[B, B]`, and each pair's own margin in `margins`, of shape `[B]`.
+# For each pair, add its largest hinge in one direction to its largest hinge in the other, and return the mean over
+# the pairs. Why would this loss be a poor choice for the warm-up?
 
 
 # %%
@@ -562,20 +656,26 @@ check_hardest_negative_loss(hardest_negative_loss)
 #     return ((demand + rivals.amax(1)).relu() + (demand + rivals.amax(0)).relu()).mean()
 # ```
 #
-# For a wrong pair, the hardest negative is the caption that fits the picture best. The loss would spend all its effort on
-# pushing the truth away.
+# For a wrong pair, the hardest negative is the caption that fits the image best. During the warm-up no pair has been
+# set aside yet, so for every wrong pair the loss would spend all its effort on pushing the best caption away.
 #
 # </details>
 #
 # ## What we found
 #
-# - A wrong label can be corrected, since its class has many examples. A wrong pair can mostly only be doubted.
-# - Networks fit the clean pairs first, so for a while a small loss marks a clean pair.
-# - Selecting, softening, a robust loss and filtering are the field's four moves. ConeSep makes the first three.
+# - A wrong class label can be corrected, because its class has many other examples. With a wrong pair, we can usually
+#   only tell that it is suspect.
+# - Networks fit the clean pairs first, so for some epochs a small loss is a sign of a clean pair.
+# - The field has four strategies: selecting, softening, using a robust loss, and filtering. ConeSep combines the
+#   first three.
 #
 # ## What to read next
 #
-# We worked from the linked pages, and not from the papers' full texts.
+# Lesson [08](08_which_part_is_wrong.ipynb) comes next. It returns to triplets, and asks which part of a wrong triplet
+# is the wrong one.
+#
+# These are the sources of this lesson's methods. We worked from the linked pages, and not from the papers' full
+# texts.
 #
 # - Han et al., *Co-teaching*, NeurIPS 2018: [code](https://github.com/bhanML/Co-teaching).
 # - Li, Socher and Hoi, *DivideMix*, ICLR 2020: [code](https://github.com/LiJunnan1992/DivideMix).

@@ -15,9 +15,9 @@ CLEAN, WRONG = KIND_COLOURS["clean"], KIND_COLOURS["text"]
 
 
 def pairs_figure(pictures: Sequence[Image], captions: Sequence[str], in_common: Sequence[int]) -> Figure:
-    figure, axes = panels("A wrong caption can be wrong by degrees", columns=len(pictures), height=2.7)
-    for ax, picture, caption, count in zip(axes, pictures, captions, in_common, strict=True):
-        ax.imshow(picture)
+    figure, axes = panels("A caption can fit its image wholly, partly or not at all", columns=len(pictures), height=2.7)
+    for ax, image, caption, count in zip(axes, pictures, captions, in_common, strict=True):
+        ax.imshow(image)
         ax.set(xlabel=textwrap.fill(caption, 22), xticks=[], yticks=[], frame_on=False)
         ax.set_title(f"{count} of 3 attributes fit", color=CLEAN if count == 3 else WRONG)
     return figure
@@ -26,9 +26,8 @@ def pairs_figure(pictures: Sequence[Image], captions: Sequence[str], in_common: 
 def memorising_figure(history: pd.DataFrame) -> Figure:
     """A row for each epoch, with the columns clean and wrong, which are mean losses, and recall."""
     best = history["recall"].idxmax()
-    title = (
-        f"Recall peaks at {history['recall'][best]:.0f}% in epoch {best}, and ends at {history['recall'].iloc[-1]:.0f}%"
-    )
+    peak, end = history["recall"][best], history["recall"].iloc[-1]
+    title = f"Trained with InfoNCE, recall peaks at {peak:.0f}% in epoch {best}, and ends at {end:.0f}%"
     figure, (losses, recall) = panels(title, columns=2, height=3.2)
     losses.plot(history["clean"], color=CLEAN, label="clean pairs")
     losses.plot(history["wrong"], color=WRONG, label="wrong pairs")
@@ -39,11 +38,16 @@ def memorising_figure(history: pd.DataFrame) -> Figure:
     return figure
 
 
-def mixture_figure(losses: Tensor, is_clean: Tensor, grid: Tensor, densities: Tensor, steps: int) -> Figure:
-    """`densities` [points, 2] are the two weighted Gaussians over `grid` [points]."""
+def mixture_figure(
+    losses: Tensor, is_clean: Tensor, grid: Tensor, densities: Tensor, steps: int, epoch: int | None = None
+) -> Figure:
+    """`densities` [points, 2] are the two weighted Gaussians over `grid` [points]. `losses` follow `epoch`."""
     share = torch.trapezoid(densities[:, 0], grid) / torch.trapezoid(densities.sum(1), grid)
-    title = f"After {steps} steps of EM, {share:.0%} look clean; in truth {is_clean.float().mean():.0%} are"
-    figure, (ax,) = panels(title, height=3.2)
+    title = (
+        f"Two Gaussians fitted to the losses{f' after epoch {epoch}' if epoch else ''}, by {steps} steps of EM\n"
+        f"The low Gaussian holds {share:.0%} of the pairs, and {is_clean.float().mean():.0%} are truly clean"
+    )
+    figure, (ax,) = panels(title, height=3.4)
     groups = [losses[is_clean].numpy(), losses[~is_clean].numpy()]
     ax.hist(groups, 50, density=True, stacked=True, color=[CLEAN, WRONG], alpha=0.6, label=["clean", "wrong"])
     ax.plot(grid, densities[:, 0], color=INK, label="low Gaussian")
