@@ -15,31 +15,43 @@
 # ---
 
 # %% [markdown]
-# # 04 · Unlearn the wrong triplets, and train ConeSep
+# # 04 · Train ConeSep, and unlearn the wrong triplets
 #
-# **The question.** A search model learns from labelled examples, called triplets. Once it suspects that one is
-# wrong, what should it do about it, and how can it do that without harming the right ones? We build the answer of
-# the ConeSep paper, and train with it.
+# This notebook trains a model for **composed image retrieval**, where you search with an image and a change: this
+# coat, but in red. The model learns from **triplets**: a reference image, a text that says what to change, and the
+# target image. We make a share σ (`sigma`) of the triplets wrong on purpose, and train a method and a baseline on
+# them. By default the method is ConeSep (`conesep`), which is built to resist wrong triplets, and the baseline is
+# InfoNCE (`infonce`), the ordinary contrastive loss, which trusts every triplet.
 #
-# **You will be able to** write the unlearning loss, train ConeSep against a baseline, read a run's report, and measure what
-# unlearning costs.
-#
-# **It assumes** PyTorch and a contrastive loss. It recalls what it needs from lessons 01 (finding
-# suspects), 02 (anchors) and 03 (optimal transport). **It
-# takes** about 40 minutes to read and, at the default settings, about a minute to run.
-#
-# This notebook is also the project's main job. It trains a method and a baseline on the same noise, writes a run
-# folder, and reports on it:
-#
-# ```
-# papermill notebooks/04_train.ipynb out.ipynb -p sigma 0.8
-# ```
-#
-# The outputs describe the run that the next cell sets up. Results stated in the prose are for the default settings,
-# and at others a line says which sentence does not apply. On a first reading, skip the parameters; the text
-# explains the Greek ones as it needs them.
+# **The report on this run comes first**, straight after the training. The lesson on how ConeSep works follows it.
 
-# %% tags=["parameters"]
+# %% jupyter={"source_hidden": true} tags=["hide-input"]
+# Imports
+import copy
+
+import ipywidgets
+import torch
+from IPython.display import display
+from torch.testing import assert_close
+
+from conesep_lib import Config, btu, nbl, prepare, train
+from conesep_lib.composers.inference import embed_images, embed_queries, inferring
+from conesep_lib.course import report
+from conesep_lib.course.exercises.btu import check_label_marginal_plan, check_purity, check_unlearning_gradient
+from conesep_lib.course.findings import finding
+from conesep_lib.course.links import show_links
+from conesep_lib.course.parameters import read_config
+from conesep_lib.course.plots import btu_plots, run_plots
+from conesep_lib.course.plots.overview import method_figure
+from conesep_lib.course.plots.style import show
+from conesep_lib.course.plots.widgets import explore
+from conesep_lib.evaluation.ranking import target_ranks
+from conesep_lib.runs import train_comparison
+from conesep_lib.similarity import cosines, paired_cosines
+from conesep_lib.sinkhorn import sinkhorn
+
+# %% jupyter={"source_hidden": true} tags=["parameters", "hide-input"]
+# The default settings. When papermill is given -p NAME VALUE, it adds a cell below that overrides them.
 sigma = 0.2  # share of the training triplets to corrupt, from 0 to 1
 noise = "mixed"  # mixed, hard, realistic, FILE.py:FUNCTION, or an earlier run's noise.csv
 dataset = "wardrobe"  # wardrobe, shoes, fashioniq, cirr, table or embeddings
@@ -58,7 +70,7 @@ seed = 0  # decides the noise, the first weights and the batches
 epochs = "auto"  # 20 on wardrobe or with blip2, 8 with siglip or hf:, otherwise 12
 batch_size = 128  # triplets in a step
 learning_rate = "auto"  # the peak of the schedule; suited to the backbone
-precision = "auto"  # fp32 or bf16; auto is bf16 on a CUDA card that has it
+precision = "auto"  # fp32 or bf16; auto is bf16 on a GPU that has it
 omega = 0.5  # share of each batch called noisy, or the threshold
 kappa = 0.5  # weight of the unlearning loss
 zeta = 0.5  # weight of the query-oriented loss
@@ -74,90 +86,118 @@ device = "auto"  # CUDA, then MPS, then the CPU; or cpu, mps, cuda, cuda:N
 retrain = False  # train again though the folder holds this run
 run_dir = ""  # empty for a folder under runs/ named after the settings
 
-# %%
-from conesep_lib.course.parameters import read_config
-
+# %% tags=["nbval-ignore-output"]
 config = read_config(globals())
+experiment = prepare(config)  # read the data, add the noise, and encode the images and texts
+run, baseline = train(experiment), train_comparison(experiment)
+runs = [run, baseline] if baseline else [run]
+
+# %% [markdown]
+# ## The report
+
+# %% jupyter={"source_hidden": true} tags=["hide-input", "nbval-ignore-output"]
+# What was run, and the scores
+report.say({"What was run": report.what_was_run(experiment, runs), "Result": report.result(experiment, runs)})
+display(report.scores_table(experiment, runs))
+report.say({"How to read the table": report.how_it_is_scored(experiment)})
+
+# %% jupyter={"source_hidden": true} tags=["hide-input", "nbval-ignore-output"]
+# The figure, what it means, and where the files are
+show(run_plots.recall_figure(runs, experiment.untrained.score), "04_recall")
+report.say({"What this means": report.meaning(experiment, runs), "Files": report.files(runs)})
+
+# %% [markdown]
+# ## The lesson: what to do with a triplet that looks wrong
+#
+# Lesson 01 showed how a model can come to suspect that a triplet is wrong. What should the model do about a suspect,
+# and how can it do that without harming the right triplets? This lesson builds the ConeSep paper's answer, which is
+# called **Boundary-based Targeted Unlearning** (BTU). We then look inside the run that was trained above.
+#
+# **You will be able to** write the BTU loss, put it into a training loop, analyse a trained run, and measure what
+# unlearning costs.
+#
+# **It assumes** PyTorch and lessons 00 (noisy triplets), 01 (finding the suspects), 02 (anchors) and 03 (optimal
+# transport), and recalls what it needs from them. **It takes** about 40 minutes to read and, at the default settings,
+# about a minute to run.
+#
+# This notebook is also the project's main job. To train with other settings, name them on the command line, as below,
+# and open `out.ipynb`. `docs/parameters.md` explains every setting.
+#
+# ```
+# papermill notebooks/04_train.ipynb out.ipynb -p sigma 0.8
+# ```
+#
+# In JupyterLab, unfold the cell of default settings at the top and edit it there. After you change a setting, a cell
+# that would use values made with the old setting prints an "Out of date" note, which names the cells to run again.
+#
+# The figure shows the whole method, with this lesson's two parts outlined in blue.
 
 # %%
-import copy
-
-import ipywidgets
-import torch
-from torch.testing import assert_close
-
-from conesep_lib import Config, btu, nbl, prepare, train
-from conesep_lib.composers.inference import embed_images, embed_queries, inferring
-from conesep_lib.course.exercises.btu import check_label_marginal_plan, check_purity, check_unlearning_gradient
-from conesep_lib.course.findings import finding
-from conesep_lib.course.links import show_links
-from conesep_lib.course.plots import btu_plots, run_plots
-from conesep_lib.course.plots.overview import method_figure
-from conesep_lib.course.plots.style import show
-from conesep_lib.course.plots.widgets import explore
-from conesep_lib.evaluation.ranking import target_ranks
-from conesep_lib.runs import train_comparison
-from conesep_lib.similarity import cosines, paired_cosines
-from conesep_lib.sinkhorn import sinkhorn
-
 show(method_figure("BTU", "loss"), "04_overview")
 
 # %% tags=["nbval-ignore-output"]
 show_links("parameters", "results", "paper", "glossary")
 
 # %% [markdown]
-# ## 1. The data and its noise
+# ## 1. The data, the noise and the model
 #
-# In **composed image retrieval** you search with a picture and a change: this coat, but in red. A **triplet** is
-# such a reference image, the text that says what to change, and the target image that results. The model turns the
-# first two into a **query**, which should find the third in a **gallery**, the collection being searched. The
-# default dataset, **wardrobe**, holds clothes with generated colours, patterns and texts.
+# The model turns a reference image and a text into a **query**, a vector that should find the target in the
+# **gallery**, the collection of images being searched. The default dataset, **wardrobe**, is built in: it holds small
+# images of clothes, with generated colours, patterns and texts.
 #
-# To study wrong triplets we make our own: a share $\sigma$ of the training set takes a reference, a text or a
-# target from another triplet. We keep a **record** of which, but only to measure with. No method sees it, except
-# the `oracle` control.
+# To study wrong triplets, we make our own. With the default noise, a share $\sigma$ of the training triplets each
+# take a reference, a text or a target from another triplet. We keep a **noise record** of which triplets we changed.
+# We call those triplets *wrong*, and the others *truly clean*. The record is only for measuring: no method sees it,
+# except the `oracle`, a control that shows what perfect knowledge would be worth.
 #
-# A frozen **backbone** turns each image and text into features, once, and those are cached. Only a **composer** on
-# top of them is trained. It gives three unit vectors for each triplet: the composed query $F_c$, the target $F_t$,
-# and the query's **anchor** $F_{neg}$ (`negative` in the code). The anchor is made from the same reference and text
-# as the query, but is trained to point somewhere unrelated. We write $s$ for the cosine, and
-# $S_{ij} = s(F_{c,i}, F_{t,j})$, so $S_{ii}$ says how well query $i$ matches its own target.
+# A frozen, pretrained **backbone** turns each image and each text into features. That is done once, and the features
+# are cached. Wardrobe's default backbone is called `small`, and consists of ResNet-18 for images and MiniLM for
+# texts. The only network that we train is the **composer**, which sits on top of the features and gives three unit
+# vectors for each triplet:
 #
-# Each example below reads reference, text, target. Section 4 explains the line about the score.
-
-# %% tags=["nbval-ignore-output"]
-experiment = prepare(config)
+# - the query $F_c$, made from the reference and the text;
+# - the target $F_t$, made from the target image;
+# - the query's **anchor** $F_{neg}$ (`negative` in the code), which is made from the same reference and text as the
+#   query, but is trained to point in an unrelated direction.
+#
+# We write $s$ for the cosine of two vectors, and $S_{ij} = s(F_{c,i}, F_{t,j})$. So $S_{ii}$ says how well query $i$
+# matches its own target.
+#
+# The next cell shows some of this run's training triplets, each in the order reference, text, target. If the dataset
+# consists of embeddings, there are no images to show.
 
 # %%
-print(", ".join(f"{count:,} {name}" for name, count in experiment.dataset.counts.items()))
-print("texts that are empty: {empty}; too long, and so cut short: {over_long}".format(**experiment.source.text_counts))
-print(f"score: {experiment.dataset.protocol}")
-pictured = experiment.dataset.images.has_pictures  # embeddings come without
-if pictured:
+text_counts = experiment.source.text_counts
+print(
+    f"{text_counts['empty']:,} texts are empty, and {text_counts['over_long']:,} are so long that they are cut short."
+)
+has_images = experiment.dataset.images.has_pictures
+if has_images:
     show(run_plots.noise_figure(experiment), "04_noise")
-else:
-    print(f"{int((~experiment.record.is_clean).sum()):,} training triplets have been made wrong")
 
 # %% [markdown]
-# ## 2. Somewhere else to go
+# ## 2. The BTU loss, step by step
 #
-# Suppose that triplet $i$ looks wrong. We could drop it, but whatever the model has already learned from it would
-# stay. We could push its query away from its target, but "away" is not a place: such a push has no end, and section
-# 7 measures the damage that it does. **Boundary-based Targeted Unlearning** (BTU) gives the suspect query a
-# destination instead, its own anchor. A query "goes" to a destination when the loss raises their cosine.
+# Suppose that triplet $i$ looks wrong. We could drop the triplet, but whatever the model has already learned from it
+# would stay. We could push its query away from its target, but such a push has no point at which it is finished, and
+# section 7 measures the damage that results. BTU instead gives the suspect query a destination, which is its own
+# anchor. We say that a query "goes" to a destination when the loss raises the cosine between the two.
 #
-# BTU needs a **verdict** first, from **Geometric Fidelity Quantization** (GFQ, lesson 01). The **boundary** is the
-# cosine that a query and a target reach when their images are random. A triplet's **fidelity** is 0 up to the
-# boundary, and rises as $S_{ii}$ passes it. By default, GFQ calls the share $\omega$ of the batch with the lowest
-# fidelity **noisy**, and the rest the **clean set**. That is only a guess: *wrong* and *truly clean* are our words
-# for what the record says.
+# BTU first needs to know which triplets are suspects. That is the job of **Geometric Fidelity Quantization** (GFQ),
+# from lesson 01. GFQ measures a **boundary**, the cosine that a query and a target reach when their images are
+# random. A triplet's **fidelity** is 0 while $S_{ii}$ is below the boundary, and rises as $S_{ii}$ passes the
+# boundary. By default, GFQ takes the share $\omega$ of the batch with the lowest fidelity and calls those triplets
+# **noisy**. The other triplets form the **clean set**. This **clean/noisy partition** is only the model's guess, so a
+# triplet that is called noisy may be truly clean.
 #
-# BTU then takes five steps. We try each on random vectors for a batch of $B = 6$, the last two called noisy, and
-# check it against the library.
+# Given the partition, BTU takes five steps. We try each step on random vectors, for a batch of $B = 6$ triplets whose
+# last two are called noisy, and check our code against the library's.
 #
-# **Step 1, the cost.** Each query has $2B$ possible destinations: the $B$ targets, then the $B$ anchors. $Z$
-# (`joint` in the code) holds its cosine with each, one row to a query. The cost $C$ makes it cheap to go to one
-# that is already similar.
+# ### Step 1: the cost of each destination
+#
+# Each query has $2B$ possible destinations: the $B$ targets of the batch, and then its $B$ anchors. The matrix $Z$
+# (`joint` in the code) has one row for each query, and holds the query's cosine with every destination. The cost $C$
+# makes it cheap for a query to go to a destination that is already similar.
 #
 # $$Z = \big[\, s(F_{c,i}, F_{t,j}) \;\big|\; s(F_{c,i}, F_{neg,j}) \,\big], \qquad C = 1 - Z$$
 
@@ -176,9 +216,11 @@ cost = 1 - joint
 assert_close(joint, btu.joint_similarity(query @ target.T, query @ negative.T))
 
 # %% [markdown]
-# **Step 2, the mask.** A **route** is one entry of $Z$, from a query to a destination. The verdict closes one for
-# each query: a noisy query may not go to its own target, and a clean one may not go to its own anchor. The mask $M$
-# is 1 on the closed routes and 0 elsewhere.
+# ### Step 2: the mask of closed routes
+#
+# A **route** leads from one query to one destination, so each entry of $Z$ belongs to a route. The partition closes
+# one route for each query. A noisy query may not go to its own target, and a clean query may not go to its own
+# anchor. The mask $M$ is 1 on the closed routes and 0 elsewhere.
 #
 # $$M_{ij} = 1 \quad\text{at } (i,\, i) \text{ if } i \text{ is noisy, and at } (i,\, B + i) \text{ if it is clean}$$
 
@@ -192,17 +234,23 @@ assert_close(mask(clean), btu.forbidden_routes(clean))
 print(mask(clean).int())
 
 # %% [markdown]
-# **Step 3, the plan.** Think of each query as holding $1/B$ of a pile of sand, or **mass**, and each destination as
-# having room for $1/(2B)$, which must be filled exactly. A **plan** $P$ says how much goes along each route. Its
-# row and column sums are its **marginals**, and finding the cheapest plan with given marginals is **optimal
-# transport**. The limit on room is the point: no target or anchor can become a dump for every query.
+# In the first four rows, the clean ones, the 1 lies in the right half, among the anchors. In the two noisy rows, the
+# 1 lies among the targets.
 #
-# The total cost is $\langle P, C\rangle = \sum_{ij} P_{ij} C_{ij}$. We also reward the entropy $H(P)$, which is
-# high when the mass is spread out, so a larger $\varepsilon$ gives a more blurred plan.
+# ### Step 3: the transport plan
 #
-# **Sinkhorn's algorithm** (lesson 03) finds that plan. It starts from $\exp(-C/\varepsilon)$, with 0 on the closed
-# routes, and rescales the rows and the columns in turn to their marginals. The anchors hold half of the room, so
-# they get half of the mass whatever the verdict.
+# Think of each query as holding $1/B$ of a pile of sand, which we call **mass**. Each destination has room for
+# $1/(2B)$ of the pile, and must be filled exactly. A **plan** $P$ says how much mass goes along each route. The
+# plan's row sums and column sums are its **marginals**, and finding the cheapest plan with given marginals is the
+# problem of **optimal transport**. The limit on room matters, because it stops any one target or anchor from
+# attracting every query.
+#
+# The total cost of a plan is $\langle P, C\rangle = \sum_{ij} P_{ij} C_{ij}$. We also reward the plan's entropy
+# $H(P)$, which is high when the mass is spread out. The weight of that reward is $\varepsilon$, so a larger
+# $\varepsilon$ gives a more blurred plan.
+#
+# **Sinkhorn's algorithm**, from lesson 03, finds the best plan. It starts from $\exp(-C/\varepsilon)$, with 0 on the
+# closed routes, and then rescales the rows and the columns in turn until they have the right sums.
 #
 # $$P = \arg\min_P\; \langle P, C\rangle - \varepsilon H(P), \qquad \sum_j P_{ij} = \frac1B, \quad \sum_i P_{ij} = \frac1{2B}, \quad P_{ij} = 0 \text{ where } M_{ij} = 1$$
 
@@ -217,9 +265,15 @@ assert_close(plan, btu.transport(joint, mask(clean), 0.05).plan)
 print(f"mass sent to the anchors: {plan[:, 6:].sum():.2f}, though only 2 of the 6 queries are noisy")
 
 # %% [markdown]
-# **Step 4, the soft label.** The verdict alone would give a **hard label** $L$ (a matrix, not a loss), with a
-# single 1 in each row: on its own target for a clean query, and on its own anchor for a noisy one. The **soft
-# label** $Y$ blends that with $\bar P$, the plan with each row scaled to sum to 1. The plan's share is $\gamma$.
+# The anchors hold half of the room, so they receive half of the mass however few queries are noisy. Exercise 3 asks
+# what happens if we change that.
+#
+# ### Step 4: the soft label
+#
+# The partition alone would give each query a **hard label**, a row with a single 1. The 1 lies on the query's own
+# target if the query is clean, and on its own anchor if the query is noisy. These rows form the matrix $L$ (which is
+# not a loss, despite its letter). The **soft label** $Y$ blends $L$ with $\bar P$, which is the plan with each row
+# scaled to sum to 1. The plan's share of the blend is $\gamma$.
 #
 # $$Y = \gamma \bar P + (1 - \gamma) L$$
 
@@ -234,10 +288,13 @@ labels = soft_label(plan, clean, 0.7)
 assert_close(labels, btu.soft_labels(plan, clean, 0.7))
 
 # %% [markdown]
-# **Step 5, the loss.** Each query's own preference over the $2B$ destinations is a softmax of its row of $Z$, with
-# temperature $\tau$. The unlearning loss $L_{ul}$ draws it towards the label, for clean and noisy queries alike.
-# The KL divergence is a cross-entropy less a constant, and is zero when the two agree, so this pull stops when it
-# arrives.
+# ### Step 5: the unlearning loss
+#
+# The soft label says where each query should go. Where the query points at present is given by a softmax of its row
+# of $Z$, with temperature $\tau$, and we call that softmax the query's **preference**. The unlearning loss $L_{ul}$
+# draws the preference towards the soft label, for clean and noisy queries alike. It uses the KL divergence, which is
+# a cross-entropy minus a constant. The divergence is zero when the preference equals the label, so the pull stops
+# once the query has arrived.
 #
 # $$L_{ul} = \frac1B \sum_i \mathrm{KL}\big(Y_i \,\Vert\, \mathrm{softmax}(Z_i / \tau)\big)$$
 
@@ -251,26 +308,29 @@ def unlearning_loss(joint, labels, tau):
 assert_close(unlearning_loss(joint, labels, 0.07), btu.unlearning_loss(joint, labels, 0.07))
 
 # %% [markdown]
-# The paper and its authors' code differ on these steps. We follow the paper's equations as a public reading note
-# restates them, since we did not have the full text. `docs/paper.md` lists each difference.
+# That is all of BTU. It is used only in training, so it adds nothing to the time of a search.
 #
-# ## 3. A training loop in the open
+# The paper and its authors' code differ on these steps. We did not have the paper's full text, so we follow its
+# equations as a public reading note restates them. `docs/paper.md` lists each difference.
 #
-# Retrieval itself is learned by $L_{robust}$, a contrastive loss from lesson 02. With $p$ the row softmax of
-# $S/\tau$, the ordinary loss (**InfoNCE**) charges query $i$ the amount $-\log p_{ii}$, which is huge when its
-# target is wrong. $L_{robust}$ charges $-\sum_{j \ne i} \log(1 - p_{ij})$: it pushes the other targets away, and
-# pulls little on a target that looks hopeless.
+# ## 3. ConeSep's whole loss in a training loop
 #
-# ConeSep adds to it in two stages. During **warm-up**, the first few epochs, two losses shape the anchors. The
-# query-oriented $L_{intra}$ holds each anchor at right angles to its query, and the target-oriented $L_{inter}$
-# asks it to be unlike its own target and like the others. Their weights are $\zeta$ and $\nu$. After warm-up,
-# unlearning takes the place of $L_{inter}$, with weight $\kappa$:
+# Retrieval itself is learned by $L_{robust}$, a contrastive loss from lesson 02. Let $p$ be the softmax of each row
+# of $S/\tau$. For query $i$, the ordinary loss, InfoNCE, is $-\log p_{ii}$, which is huge when the target is wrong.
+# $L_{robust}$ is $-\sum_{j \ne i} \log(1 - p_{ij})$. It pushes the other targets away from the query, and pulls only
+# weakly on a target that looks hopeless.
+#
+# ConeSep adds further terms to $L_{robust}$, in two stages. The first few epochs are the **warm-up**, in which two
+# losses shape the anchors. The query-oriented loss $L_{intra}$, with weight $\zeta$, holds each anchor at right
+# angles to its query. The target-oriented loss $L_{inter}$, with weight $\nu$, asks each anchor to be unlike its own
+# target and like the other targets. After the warm-up, the unlearning loss takes the place of $L_{inter}$, with
+# weight $\kappa$:
 #
 # $$\text{loss} = L_{robust} + \zeta L_{intra} + \kappa L_{ul}$$
 #
-# Here is that second stage on real batches, with a throwaway model; `loss_by_hand` is the part to read. At each
-# step we also ask the library for its loss, with the same dropout and the same random draws, and require the same
-# value and the same gradient.
+# We now run that second stage for three steps on real batches, with a fresh model that we then throw away. The
+# function to read is `loss_by_hand`. The rest of the cell checks it: at each step we also ask the library for its
+# loss, with the same dropout and the same random draws, and require the same value and the same gradient.
 
 # %% tags=["nbval-ignore-output"]
 small_batch = min(config.batch_size, 32)
@@ -321,112 +381,68 @@ for step in range(3):
 trial = gradient = expected_gradient = None  # with BLIP-2, these take gigabytes
 
 # %% [markdown]
-# ## 4. Train
+# The two losses agree at every step, so `loss_by_hand` is what the library's ConeSep minimises after its warm-up. To
+# use both stages with a model and a loop of your own, take the module `conesep_lib.ConeSepLoss`.
 #
-# For a model and a loop of your own, both stages come as one module, `conesep_lib.ConeSepLoss`.
+# ## 4. The training losses of this run
 #
-# The library's loop adds a learning-rate schedule, and an evaluation and a checkpoint after each epoch. If it is
-# stopped, running it again resumes; if the run is finished, it is loaded. The baseline, `infonce` by default, gets
-# the same noise, composer, first weights, dropout and batches.
+# The call to `train` at the top of this notebook runs a loop like ours. It adds a learning-rate schedule, and after
+# each epoch it evaluates the model and saves a checkpoint. If training is stopped, running it again resumes from the
+# checkpoint. If the run is already finished, it is loaded. A baseline gets the same noise, composer, first weights,
+# dropout and batches as the method, so that the comparison is fair. The "untrained" model in the report is that same
+# composer before its first step. Over the `small` backbone, an untrained composer can only guess. Over a backbone
+# such as `siglip`, which was pretrained to match texts to images, an untrained composer is already a serious rival.
 #
-# We evaluate on queries that were never trained on. They get no added noise, unless `holdout` takes them from the
-# training set. Recall, **R@k**, is the percentage whose target is among the first $k$ images when the gallery is
-# ranked by cosine; "reference left out" means that a query cannot retrieve its own reference. On wardrobe and CIRR,
-# **Rsubset@k** ranks only the reference's five look-alikes, the target among them, so the text must decide. The
-# **score** is the mean of the recalls named beside it. The **untrained** model is the composer before its first step.
-# Over the `small` backbone it guesses. Over `siglip`, pretrained to match texts to images, it is a strong rival, and a run that ends below it
-# says so.
-
-# %% tags=["nbval-ignore-output"]
-run = train(experiment)
-baseline = train_comparison(experiment)
-runs = [run, baseline] if baseline else [run]
-
-print(f"run folder: {run.path}")
-print(f"untrained: score {experiment.untrained.score:.1f}")
-for each in runs:
-    by_category = each.metrics["by_category"]
-    print(f"{each.config.method}: score {each.metrics['score']:.1f} ({each.metrics['protocol']})")
-    for category, recall in (by_category | {"mean" if by_category else "recall": each.metrics["recall"]}).items():
-        print(f"  {category}: " + ", ".join(f"{name} {value:.1f}" for name, value in recall.items()))
-
-# %% [markdown]
-# The next figure has a panel of training losses for each method. In ConeSep's, `inter` gives way to `unlearning`
-# when warm-up ends. At the default settings `intra` jumps just then: $L_{ul}$ draws suspect queries towards their
-# anchors while $L_{intra}$ holds them off, and the two settle in a tug of war. Do not compare heights between
-# methods. The losses differ, and on noisy data a lower one can simply mean more wrong triplets memorised.
+# The next figure has a panel of training losses for each method that was trained. In a panel for ConeSep, the term
+# `inter` gives way to `unlearning` when the warm-up ends. From then on two terms compete: $L_{ul}$ draws suspect
+# queries towards their anchors, while $L_{intra}$ holds queries and anchors apart. So `intra` can jump at that point.
+#
+# Do not compare the heights of curves between methods. The losses are different functions, and on noisy data a lower
+# loss can simply mean that more wrong triplets have been memorised.
 
 # %%
 show(run_plots.loss_figure(runs), "04_losses")
 
-# %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("intra jumps just then"):
-    assert run.history[3]["losses"]["intra"] > 2 * run.history[2]["losses"]["intra"]
-
 # %% [markdown]
-# What counts is retrieval. Below are the score after each epoch and the final recalls, in the same colours. We
-# report the last epoch: picking a curve's best point would be choosing on the evaluation data, and would flatter
-# whichever method wanders most. At the default settings, with a fifth of the triplets wrong, ConeSep ends ahead of
-# InfoNCE. One seed is one draw, though: `docs/results.md` has means over seeds, at more noise and at none.
-
-# %%
-show(run_plots.recall_figure(runs, experiment.untrained.score), "04_recall")
-
-# %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("ConeSep ends ahead of InfoNCE."):
-    assert (run.config.method, baseline.config.method) == ("conesep", "infonce")
-    assert run.metrics["score"] > baseline.metrics["score"] + 2
-
-# %% [markdown]
-# ## 5. Was the noise found? Why the labels are soft
+# ## 5. Did the model find the wrong triplets?
 #
-# Now we open the record, and compare it with the trained model's view of its training set. The figure shows
-# fidelity for each kind of triplet; all those at or below the boundary pile up at 0.
+# We now open the noise record, and compare it with the trained model's opinion of its training triplets. The figure
+# shows the fidelity of each kind of triplet. All triplets at or below the boundary pile up at 0.
 #
-# **AUROC** is the chance that a random truly clean triplet is trusted more than a random wrong one: 0.5 is guessing
-# and 1 is perfect. ConeSep's trust is its fidelity; other methods use their own measure, or $S_{ii}$. The **hard
-# AUROC** asks the same about wrong texts alone, the kind that the images cannot give away. **Purity** is the share
-# of the clean set that is truly clean, for a method that keeps one.
+# Under the figure are the measures of how well the noise was found. Every method gives each triplet a **trust**.
+# ConeSep's trust is the fidelity, and other methods use a measure of their own, or $S_{ii}$. **AUROC** is the chance
+# that a random truly clean triplet is trusted more than a random wrong triplet, so 0.5 is guessing and 1 is perfect.
+# We also measure the AUROC against wrong texts alone, because the two images cannot give that kind of noise away.
+# **Purity** is the share of the clean set that is truly clean.
 
 # %% tags=["nbval-ignore-output"]
 show(run_plots.fidelity_figure(run), "04_fidelity")
-
-found = run.metrics["detection"]
-for name, value in found.items():
-    print(f"{name}: " + ("nothing to measure" if value is None else f"{value:.3f}"))
-if run.verdict.clean is not None and not run.verdict.clean.all():
-    wronged = run.record.is_clean[~run.verdict.clean].float().mean()
-    print(f"truly clean, among the triplets called noisy: {wronged:.0%}")
-
-# %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("fidelity ranks the triplets well"):
-    assert found["auroc"] > 0.9 and found["purity"] < 1
-with finding("most of its suspects are innocent"):
-    assert wronged > 0.5
-with finding("A few wrong texts and references stay in the clean set"):
-    kept = {kind: run.verdict.clean[run.record.of_kind(kind)].sum() for kind in ("reference", "text", "target")}
-    assert kept["target"] < min(kept["reference"], kept["text"])
+report.say({"In this run": report.noise_found(run)})
 
 # %% [markdown]
-# At the default settings fidelity ranks the triplets well, yet the verdict errs both ways. A few wrong texts and
-# references stay in the clean set; exercise 1 shows how much worse that gets with more noise. And since GFQ calls
-# half of every batch noisy when only a fifth is wrong, most of its suspects are innocent. A hard label would stake
-# everything on that verdict: full weight on a wrong target, or a good triplet sent wholly to its anchor.
+# ### Why the labels are soft
 #
-# The soft label hedges. Only $1 - \gamma$ of it is the hard label. The rest follows what the model already finds
-# similar, so an innocent suspect, though barred from its own target, may still lean towards others that resemble
-# it. The plan also caps confidence. A destination has room for half a query's mass, so no entry of $\bar P$ passes
-# about $1/2$, and none of $Y$ passes about $\gamma/2 + (1 - \gamma)$, which is 0.65 at $\gamma = 0.7$. Unless
-# $\gamma$ is 0, $L_{ul}$ never asks for a triplet, right or wrong, to be fitted all the way.
+# A partition can err in two ways, even when the AUROC is high. GFQ calls a fixed share $\omega$ of each batch noisy,
+# whatever the true amount of noise. If fewer triplets than that are wrong, some truly clean triplets must be called
+# noisy. If more are wrong, some wrong triplets must stay in the clean set, as exercise 1 works out. A hard label
+# would stake everything on the partition: it would put full weight on a wrong target, or send a good triplet's query
+# all the way to its anchor.
 #
-# Below are eight training triplets as the trained model sees them, one to a row, with the half of lower fidelity
-# called noisy. A query's own target and own anchor lie on the two diagonals. In the plan, look for the rest of each
-# row's mass, which has to go to other triplets' columns. In a live notebook, take $\gamma$ to 0 and the soft label
-# becomes the hard one. Raise $\varepsilon$ and the plan spreads almost evenly over the open routes, which is plain
-# label smoothing. (The anchors mean something only if the method trained them, as ConeSep does.)
+# The soft label limits the harm in two ways. First, only a share $1 - \gamma$ of the soft label is the hard label.
+# The rest follows what the model already finds similar. So a truly clean triplet that is called noisy, and is
+# therefore barred from its own target, may still lean towards other targets that resemble its own.
+#
+# Second, the plan puts a cap on confidence. A destination has room for only half of one query's mass, so no entry of
+# $\bar P$ is above about $1/2$. No entry of $Y$ is then above about $\gamma/2 + (1 - \gamma)$, which is 0.65 at
+# $\gamma = 0.7$. Unless $\gamma$ is 0, $L_{ul}$ never asks for a triplet, right or wrong, to be fitted all the way.
+#
+# The next figure applies BTU's steps to eight training triplets, as the trained model sees them. Each row is one
+# query, and the four with the lowest fidelity are called noisy. A query's own target lies on the diagonal of the left
+# half, and its own anchor on the diagonal of the right half. (The anchors mean something only if the method trained
+# them, as ConeSep does.) In the plan, look at how much of each row's mass has to go to other triplets' columns.
+#
+# In JupyterLab, move $\gamma$ to 0, and the soft label becomes the hard label. Raise $\varepsilon$, and the plan
+# spreads almost evenly over the open routes, which amounts to ordinary label smoothing.
 
 # %%
 some = torch.randperm(len(experiment.data), generator=torch.Generator().manual_seed(0))[:8]
@@ -451,16 +467,20 @@ explore(
 )
 
 # %% [markdown]
-# ## 6. Cases won, lost, and lost only on paper
+# ## 6. Examples of what the model retrieves
 #
-# A mean hides what changed. Here are our method's two biggest wins over the baseline and its two worst results
-# against it, by the ratio of the target's ranks: extremes, and not typical cases. Each row shows the first five
-# images that our method retrieved, with the labelled target framed in blue. Without a baseline, the rows are its
-# best and worst queries. On FashionIQ, this section looks at the dresses alone.
+# A mean score hides what happened to single queries, so we now look at four of them. If a baseline was trained, we
+# divide the rank of each query's target under our method by its rank under the baseline, and take the two queries
+# with the best ratio and the two with the worst. Without a baseline, we take our method's two best and two worst
+# queries. Either way these are extremes, and not typical cases.
+#
+# Each row shows the first five images that our method retrieved, with the labelled target framed in blue. If the
+# dataset has several categories, this section uses the first, which on FashionIQ is the dresses.
 
 # %% tags=["nbval-ignore-output"]
 ours, retrieval = run.config.method, experiment.retrieval(run.composer)
 best, ranks = retrieval.best_images(5), retrieval.ranks() + 1  # [Q, 5] and [Q]
+of_queries = f"Of {len(ranks):,} {retrieval.queries.name}".strip() + " queries"
 
 
 def place(rank):
@@ -471,30 +491,31 @@ if baseline:
     baseline_ranks = experiment.retrieval(baseline.composer).ranks() + 1
     order = (ranks / baseline_ranks).argsort(stable=True).tolist()
     won, lost = int((ranks < baseline_ranks).sum()), int((ranks > baseline_ranks).sum())
-    title = f"{ours} ranks the target higher than {baseline.config.method} on {won:,} queries, lower on {lost:,}"
+    cases = (
+        f"{of_queries}, {ours} ranks the target higher than {baseline.config.method} on {won:,} and lower on {lost:,}"
+    )
 else:
     order = ranks.argsort(stable=True).tolist()
-    title = f"{ours} puts the target first on {int((ranks == 1).sum())} of {len(ranks)} queries"
+    cases = f"{of_queries}, {ours} puts the target first on {int((ranks == 1).sum()):,}"
 
 captions = {q: f"{ours}: {place(ranks[q])}" for q in order[:2] + order[-2:]}
 if baseline:
     captions = {q: f"{text}; {baseline.config.method}: {place(baseline_ranks[q])}" for q, text in captions.items()}
-if pictured:
-    show(run_plots.cases_figure(experiment, best, captions, title), "04_cases")
+if has_images:
+    show(run_plots.cases_figure(experiment, best, captions, cases), "04_cases")
 else:
-    print(title)
-
-# %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("though it loses on some queries"):
-    assert won > lost > 0
+    print(cases)
 
 # %% [markdown]
-# A benchmark labels one target for each query, yet other images may fit just as well. Such an image is a **false
-# negative** of the labels, and retrieving it counts as a miss. On wardrobe we know every image's category, colour
-# and pattern, so we can count them: an image fits if all three equal the target's. On other datasets we can only
-# count exact copies of the target, so the count is a lower bound. At the default settings, a large share of the
-# misses at rank 1 are right answers, which is one reason why R@1 is so low. Images that fit are framed in amber.
+# ### Misses that are really right answers
+#
+# A benchmark labels one target for each query, yet other images may fit the query equally well. Such an image is a
+# **false negative** of the labels, and retrieving it counts as a miss. The more false negatives there are, the more
+# R@1 understates the model.
+#
+# On wardrobe we can count these misses, because we know every image's category, colour and pattern: an image fits if
+# all three equal the target's. On other datasets we can only recognise exact copies of the target, so the count is a
+# lower bound. If there are such misses, the next cell shows some, with the images that fit framed in amber.
 
 # %% tags=["nbval-ignore-output"]
 identity = experiment.dataset.images.subjects().tolist()  # equal for images that are known to show the same
@@ -506,44 +527,43 @@ missed = ranks > 1
 false_negatives = (missed & fits[:, 0]).nonzero()[:, 0].tolist()
 
 tally = (
-    f"In {len(false_negatives):,} of {int(missed.sum()):,} misses at rank 1, the first image fits as well as the target"
+    f"In {len(false_negatives):,} of {int(missed.sum()):,} misses at rank 1, the first image is known to fit the query"
 )
-if false_negatives and pictured:
+if false_negatives and has_images:
     shown = false_negatives[:: max(1, len(false_negatives) // 3)][:3]
     places = {q: f"the labelled target: {place(ranks[q])}" for q in shown}
     show(run_plots.cases_figure(experiment, best, places, tally, fits), "04_false_negatives")
 else:
     print(tally)
 
-# %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("a large share of the misses at rank 1 are right answers"):
-    assert len(false_negatives) > 0.25 * missed.sum()
-
 # %% [markdown]
-# ## 7. Unlearning backlash, measured
+# ## 7. An experiment: BTU against gradient ascent
 #
-# Was all this machinery needed? The plain way to unlearn is **gradient ascent**: climb the InfoNCE loss of the
-# noisy triplets instead of descending it. With $p$ as in section 3, that adds to $L_{robust}$ the term
+# Was all this machinery needed? The plain way to unlearn is **gradient ascent**, which raises the InfoNCE loss of the
+# noisy triplets instead of lowering it. With $p$ as in section 3, gradient ascent adds this term to $L_{robust}$:
 #
 # $$\kappa L_{ascent} = \frac{\kappa}{B} \sum_{i \text{ noisy}} \log p_{ii}$$
 #
-# which keeps falling as $p_{ii}$ nears 0. The paper warns of **unlearning backlash**: the push ripples outwards and
-# harms clean triplets nearby.
+# The term keeps falling as $p_{ii}$ nears 0, so its push never ends. The paper warns of **unlearning backlash**: the
+# push spreads outwards, and harms clean triplets nearby.
 #
-# To test that, we warm a fresh model up at $\sigma = 0.5$. This experiment has its own fixed settings, and is
-# skipped unless the run uses wardrobe and the small backbone. We call a triplet **remembered** if its query ranks
-# its own target in the top 1% of all training targets. We follow three groups that start out remembered: wrong
-# triplets, the 400 truly clean ones whose queries lie closest to a wrong one's, and the 400 that lie farthest.
+# We test that warning in a small experiment, which is separate from the run above. It always uses wardrobe, the
+# `small` backbone, $\sigma = 0.5$ and one seed, and it is skipped when the run above uses another dataset or
+# backbone.
 #
-# Three copies of the model then go on for 60 steps, with $L_{robust}$ alone, with ascent added, or with BTU and
-# $L_{intra}$ added. Each is told the record in place of GFQ's verdict. So ascent never pushes a truly clean triplet
-# directly, and any harm to one is backlash. Perfect unlearning would fall to 0 in the first panel and stay at 100
-# in the other two.
+# We first warm up a fresh model. We say that the model **remembers** a triplet if the triplet's query ranks its own
+# target in the top 1% of all training targets. Among the triplets that are remembered after the warm-up, we follow
+# three groups: the wrong triplets, the 400 truly clean triplets whose queries lie closest to a wrong triplet's query,
+# and the 400 that lie farthest away.
+#
+# Three copies of the model then train for 60 more steps. The first uses $L_{robust}$ alone, the second adds gradient
+# ascent, and the third adds BTU and $L_{intra}$. We give each copy the noise record in place of GFQ's partition. So
+# gradient ascent never pushes on a truly clean triplet directly, and any harm to such a triplet is backlash. Perfect
+# unlearning would fall to 0 in the figure's first panel, and stay at 100 in the other two.
 
 
 # %% tags=["nbval-ignore-output"]
-def carry_on(query, target, negative, clean):  # this and the next two give what is added to the robust loss
+def carry_on(query, target, negative, clean):  # this function and the next two give what is added to the robust loss
     return 0
 
 
@@ -600,44 +620,60 @@ if demonstrated := config.dataset == "wardrobe" and config.backbone == "small":
     steps, curves, scores = [0, 10, 20, 40, 60], {}, {}
     for approach, extra_loss in {"no unlearning": carry_on, "gradient ascent": ascend, "BTU": unlearn}.items():
         curves[approach], scores[approach] = follow(extra_loss, list(groups.values()), steps)
-        print(f"{approach}: score {scores[approach]:.1f} on the evaluation queries")
     show(btu_plots.backlash_figure(curves, steps, list(groups)), "04_backlash")
+    backlash = "This is one seed, on wardrobe at σ = 0.5. " + ". ".join(
+        f"With {approach}, the model still remembers {curve[-1, 0]:.0%} of the wrong triplets and "
+        f"{curve[-1, 1:].mean():.0%} of the clean ones, and scores {scores[approach]:.1f}"
+        for approach, curve in curves.items()
+    )
+else:
+    backlash = "It was skipped in this run. The saved lesson, 04_train.ipynb, shows its outcome on wardrobe"
+report.say({"The experiment on unlearning": f"{backlash}."})
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the findings
 if demonstrated:
-    ascent_end, btu_end = curves["gradient ascent"][-1], curves["BTU"][-1]  # wrong, near, far
-    with finding("Ascent does erase the wrong triplets, but the clean ones follow"):
-        assert ascent_end.max() < 0.6 and ascent_end[2] < ascent_end[1] + 0.1
-    with finding("BTU keeps nearly all the clean triplets, and scores above the copy with no unlearning."):
-        assert btu_end[0] > 0.6 and btu_end[1:].min() > 0.95
-        assert scores["gradient ascent"] + 15 < scores["no unlearning"] < scores["BTU"]
-    with finding("ascent's first ten steps forget some wrong triplets at little cost"):
-        assert curves["gradient ascent"][1, 0] < 0.9 and curves["gradient ascent"][1, 1] > 0.9
+    ascent, btu_end = curves["gradient ascent"], curves["BTU"][-1]  # the last axis holds wrong, near and far
+    with finding("Gradient ascent does erase the wrong triplets, but it erases the clean triplets too"):
+        assert ascent[-1].max() < 0.6 and scores["gradient ascent"] + 15 < scores["no unlearning"]
+    with finding("BTU keeps nearly all the clean triplets"):
+        assert btu_end[1:].min() > 0.95
+    with finding("The clean triplets far from any wrong triplet are forgotten too"):
+        assert ascent[-1, 2] < 0.6
+    with finding("the first ten steps of gradient ascent forget some wrong triplets at little cost"):
+        assert ascent[1, 0] < 0.9 and ascent[1, 1] > 0.9
+    with finding("the model still remembers most of the wrong triplets"):
+        assert btu_end[0] > 0.6
 
 # %% [markdown]
-# At the default settings, backlash is real. Ascent does erase the wrong triplets, but the clean ones follow, and
-# retrieval collapses. BTU keeps nearly all the clean triplets, and scores above the copy with no unlearning. (These
-# scores come from a shorter run with its own noise, so do not compare them with section 4's.)
+# In this experiment, which has one seed, the backlash is real. Gradient ascent does erase the wrong triplets, but it
+# erases the clean triplets too, and retrieval collapses. BTU keeps nearly all the clean triplets. (The experiment's
+# scores come from a short run with its own noise, so do not compare them with the report's.)
 #
-# Three things temper the paper's picture. First, the harm is not local: far-away clean triplets fare no better than
-# the neighbours. Our composer is small and every triplet shares all its weights, so a push on some may bend the
-# whole map; a large model may behave differently. Second, ascent's first ten steps forget some wrong triplets at
-# little cost. Its flaw is that nothing tells it when to stop. Third, BTU forgets little. Most of the wrong triplets
-# that the model remembered, it still remembers, so its gain here is hardly erasure.
+# Three observations qualify the paper's account:
 #
-# The gain may come instead from section 5's cap on confidence, which needs no good verdict. This experiment does
-# not test that. Lesson 05 does, starting from the control `-p method conesep_random`, which
-# calls a *random* half of each batch noisy.
+# - **The harm is not local.** The clean triplets far from any wrong triplet are forgotten too. Our composer is small,
+#   and every triplet shares all of its weights, so a push on some triplets may move all the others. A large model may
+#   behave differently.
+# - **Gradient ascent starts well.** In the figure, the first ten steps of gradient ascent forget some wrong triplets
+#   at little cost. Its flaw is that nothing tells it when to stop.
+# - **BTU forgets little.** After BTU, the model still remembers most of the wrong triplets. So whatever BTU does for
+#   the score here, it hardly does by erasing them.
+#
+# BTU may instead work through the cap on confidence from section 5, which does not need a good partition. This
+# experiment does not test that idea. Lesson 05 does, starting from a control that calls a *random* half of each batch
+# noisy. You can train that control with `-p method conesep_random`.
 #
 # ## Exercises
 #
-# ### Exercise 1 (easy): purity
+# Replace each `raise NotImplementedError` with your answer, and run the cell. The check at the end of the cell marks
+# your answer.
 #
-# Replace each `raise` with your answer, and the check below it will mark it.
+# ### Exercise 1 (easy): the purity of the clean set
 #
-# Given two boolean tensors of shape `[N]`, which triplets were called clean and which truly are, return the purity
-# of the clean set as one number. Then work out the highest purity that $\omega = 0.5$ allows at $\sigma = 0.8$.
+# You are given two boolean tensors of shape `[N]`. The first says which triplets were called clean, and the second
+# says which are truly clean. Return the purity of the clean set as one number. Then work out the highest purity that
+# $\omega = 0.5$ allows at $\sigma = 0.8$.
 
 
 # %%
@@ -655,16 +691,16 @@ check_purity(purity)
 #     return truly_clean[called_clean].float().mean()
 # ```
 #
-# Half of the triplets are kept and only a fifth are clean, so purity cannot pass 0.2 / 0.5 = 0.4. Most of the clean
-# set is then wrong, however good the fidelity is.
+# Half of the triplets are kept, and only a fifth of all triplets are truly clean, so the purity cannot be above 0.2 /
+# 0.5 = 0.4. Most of the clean set is then wrong, however good the fidelity is.
 #
 # </details>
 #
-# ### Exercise 2 (medium): why the pull stops
+# ### Exercise 2 (medium): the gradient of the unlearning loss
 #
-# Without autograd, return the gradient of $L_{ul}$ with respect to $Z$, treating $Y$ as a constant. `joint` is $Z$
-# and `labels` is $Y$, whose rows sum to 1; both have shape `[B, 2B]`, as does the answer. Where is it zero? Is
-# there any such place for $L_{ascent}$?
+# Without autograd, return the gradient of $L_{ul}$ with respect to $Z$, treating $Y$ as a constant. `joint` is $Z$,
+# and `labels` is $Y$, whose rows sum to 1. Both have shape `[B, 2B]`, and so does the answer. Where is this gradient
+# zero? Does the gradient of $L_{ascent}$ have any such place?
 
 
 # %%
@@ -682,21 +718,22 @@ check_unlearning_gradient(unlearning_gradient)
 #     return ((joint / tau).softmax(dim=1) - labels) / (tau * len(joint))
 # ```
 #
-# It vanishes when the preference equals the label. The ascent term's gradient on $S_{ii}$ is proportional to
-# $1 - p_{ii}$, so it nears zero only for a triplet that is fully fitted, and *grows* as the triplet is forgotten.
+# The gradient is zero when the preference equals the label. The gradient of $L_{ascent}$ with respect to $S_{ii}$ is
+# proportional to $1 - p_{ii}$. So it nears zero only for a triplet that is fully fitted, and it *grows* as the
+# triplet is forgotten.
 #
 # </details>
 #
-# ### Exercise 3 (hard): room that follows the verdict
+# ### Exercise 3 (hard): marginals that follow the partition
 #
-# Equal room for every destination (uniform marginals) sends half of the mass to the anchors, however few queries
-# are noisy. Return instead the plan in which a destination has room $1/B$ if it holds some query's hard label, and
-# none otherwise. Each query still holds $1/B$. `cost`, the boolean mask `forbidden` and the plan have shape
-# `[B, 2B]`, and `clean` is boolean, `[B]`.
+# BTU gives every destination equal room (uniform marginals), and so sends half of the mass to the anchors however few
+# queries are noisy. Return a different plan, in which a destination has room $1/B$ if some query's hard label lies on
+# it, and no room otherwise. Each query still holds a mass of $1/B$. `cost`, the boolean mask `forbidden` and the plan
+# have shape `[B, 2B]`. `clean` is boolean, with shape `[B]`.
 #
-# Write the Sinkhorn loop yourself. The plan is $P_{ij} = a_i G_{ij} b_j$, where $G = \exp(-C/\varepsilon)$ with 0
-# on the closed routes. Start from $b = 1$, then 200 times set $a$ so that the row sums are right and $b$ so that
-# the column sums are. What becomes of the cap on confidence from section 5?
+# Write the Sinkhorn loop yourself. The plan is $P_{ij} = a_i G_{ij} b_j$, where $G = \exp(-C/\varepsilon)$ with 0 on
+# the closed routes. Start from $b = 1$. Then, 200 times over, set $a$ so that the row sums are right, and set $b$ so
+# that the column sums are right. What becomes of the cap on confidence from section 5?
 
 
 # %%
@@ -723,29 +760,40 @@ check_label_marginal_plan(label_marginal_plan)
 #     return a[:, None] * kernel * b
 # ```
 #
-# The cap goes. A destination can now take a whole query, so as the model fits its labels the plan approaches the
-# hard label, and the hedge is lost. What looks like a flaw of uniform marginals is what keeps the labels soft.
+# The cap disappears. A destination can now take the whole mass of a query, so as the model fits its labels, the plan
+# approaches the hard label. Uniform marginals look like a flaw, but they are what keeps the labels soft.
 #
 # </details>
 #
-# ## What we found
-#
-# At the default settings:
-#
-# - BTU is five short steps: cost, mask, plan, soft label, loss. It is used only in training, so a search takes no
-#   longer than the baseline's.
-# - ConeSep ends ahead of InfoNCE, though it loses on some queries, and many misses are the labels' fault.
-# - The verdict errs both ways, which is why the labels are soft.
-# - Gradient ascent destroys clean triplets, near and far. BTU spares them, but it also erases little.
-#
 # ## What to read next
+#
+# Lesson 05 comes next. It tests each of the paper's claims over several seeds. These papers are the background to
+# this lesson:
 #
 # - Li, Hu, Chen, Zhang, Fu and Nie, *ConeSep: Cone-based Robust Noise-Unlearning Compositional Network for Composed
 #   Image Retrieval*, CVPR 2026 (arXiv 2604.20358).
-# - Asano, Rupprecht and Vedaldi, *Self-labelling via simultaneous clustering and representation learning*, ICLR
-#   2020: labels from a transport plan with uniform marginals.
+# - Asano, Rupprecht and Vedaldi, *Self-labelling via simultaneous clustering and representation learning*, ICLR 2020,
+#   which takes labels from a transport plan with uniform marginals.
 # - Lukasik, Bhojanapalli, Menon and Kumar, *Does label smoothing mitigate label noise?*, ICML 2020.
 # - Zhang, Lin, Bai and Mei, *Negative Preference Optimization: From Catastrophic Collapse to Effective Unlearning*,
-#   2024: the collapse of gradient ascent, in language models.
-# - Then lesson 05, which tests each of the paper's claims, or 06, to find
-#   the wrong rows in a table of your own.
+#   2024, on the collapse of gradient ascent in language models.
+#
+# ## What we found
+#
+# BTU has five short steps: the cost, the mask, the plan, the soft label and the loss. It sends a suspect query
+# towards its anchor, with a label that is soft because the clean/noisy partition makes mistakes. Here is a summary of
+# this run.
+
+# %% jupyter={"source_hidden": true} tags=["hide-input", "nbval-ignore-output"]
+# The summary, and the scores for the terminal
+report.say(
+    {
+        "What was run": report.what_was_run(experiment, runs),
+        "Result": report.result(experiment, runs),
+        "Finding the noise": report.noise_found(run),
+        "Single queries": f"{cases}. {tally}.",
+        "The experiment on unlearning": f"{backlash}.",
+        "Files": report.files(runs),
+    }
+)
+report.tell_terminal(experiment, runs)

@@ -8,6 +8,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import nbformat
 import papermill
 import pytest
 from lesson_tools import NOTEBOOKS, ROOT
@@ -24,6 +25,25 @@ def run_papermill(folder, notebook=TRAIN, environment=os.environ, **parameters):
     flags = [str(word) for name, value in parameters.items() for word in ("-p", name, value)]
     command = [sys.executable, "-m", "papermill", notebook, "out.ipynb", *flags]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, env=environment)
+
+
+def reported_metrics(done, folder, run_dir):
+    """Checks first that these scores lead the notebook, end it, and end the terminal, with no sentence taken back."""
+    assert done.returncode == 0, done.stderr[-3000:]
+    metrics = json.loads((run_dir / "metrics.json").read_text())
+    result = f"{metrics['config']['method']} scores {metrics['score']:.1f}"
+    cells = nbformat.read(folder / "out.ipynb", 4).cells
+    shown = [
+        " ".join(each.get("text") or each.data["text/plain"] for each in cell.get("outputs", [])) for cell in cells
+    ]
+    top = " ".join(shown[:9])
+    assert all(words in top for words in (result, "one seed", "untrained", "<figure 04_recall>", run_dir.name))
+    assert result in shown[-1] and "is wrong where it says" not in " ".join(shown)
+    (defaults,) = (cell for cell in cells if "parameters" in cell.metadata.tags)
+    assert defaults.metadata.jupyter.source_hidden and defaults.source.startswith("# The default settings")
+    last_lines = [line for line in done.stderr.splitlines() if line.strip() and not line.startswith("Executing")][-3:]
+    assert result in " ".join(last_lines) and f"is saved in {run_dir.resolve()}" in last_lines[-1]
+    return metrics
 
 
 def test_every_setting_is_a_listed_parameter_with_the_librarys_default():
@@ -45,8 +65,7 @@ def test_bad_input_fails_before_any_work(parameters, message, tmp_path):
 def test_it_runs_at_extreme_settings(tmp_path):
     extreme = {"sigma": 1, "noise": "hard", "epsilon": 0.001, "omega": 1, "gamma": 1, "sampler": "empirical"}
     done = run_papermill(tmp_path, **extreme, epochs=1, batch_size=1500, compare_with="none", run_dir="run")
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert json.loads((tmp_path / "run" / "metrics.json").read_text())["detection"]["purity"] is None
+    assert reported_metrics(done, tmp_path, tmp_path / "run")["detection"]["purity"] is None
 
 
 def test_it_reports_on_a_table_with_the_papers_architecture(tmp_path):
@@ -61,8 +80,7 @@ def test_it_reports_on_a_table_with_the_papers_architecture(tmp_path):
     )
     settings = {"dataset": "table", "data_root": "mine.csv", "batch_size": 4, "epochs": 2, "run_dir": "run"}
     done = run_papermill(tmp_path, TRAIN, environment, backbone=backbone, **settings)
-    assert done.returncode == 0, done.stderr[-3000:]
-    metrics = json.loads((tmp_path / "run" / "metrics.json").read_text())
+    metrics = reported_metrics(done, tmp_path, tmp_path / "run")
     assert (metrics["counts"]["train"], metrics["counts"]["queries"], metrics["texts"]["empty"]) == (9, 3, 2)
 
 
@@ -72,8 +90,7 @@ def test_it_runs_a_users_method_on_a_users_embeddings(tmp_path):
     )
     settings = {"dataset": "embeddings", "data_root": write_embeddings(tmp_path / "own.npz"), "epochs": 2}
     done = run_papermill(tmp_path, **settings, method="mine.py:Mine", options='{"a": 2}', run_dir="run")
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert json.loads((tmp_path / "run" / "metrics.json").read_text())["config"]["options"] == {"a": 2}
+    assert reported_metrics(done, tmp_path, tmp_path / "run")["config"]["options"] == {"a": 2}
 
 
 def test_a_wheel_runs_the_main_job_outside_the_checkout(tmp_path):
@@ -97,7 +114,7 @@ def test_a_wheel_runs_the_main_job_outside_the_checkout(tmp_path):
     assert done.returncode == 0, done.stderr[-3000:]
     assert "conesep: 100%" in done.stderr and "infonce: 100%" in done.stderr  # the bars reach the terminal
     (metrics,) = (tmp_path / "runs").glob("*/metrics.json")
-    assert json.loads(metrics.read_text())["config"]["sigma"] == 0.8
+    assert reported_metrics(done, tmp_path, metrics.parent)["config"]["sigma"] == 0.8
 
     edited = tmp_path / "course" / "04_train.py"
     edited.write_text("my notes")

@@ -1,4 +1,4 @@
-"""One picture of the whole method. Its insets are the library's own maths, on a made-up batch of six."""
+"""One figure of the whole method. Its insets are the library's own maths, on a made-up batch of six."""
 
 from typing import Any
 

@@ -1,17 +1,24 @@
 """The figures of a run's report. Their titles are computed, so they stay true at any settings."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
+from conesep_lib.backbones.families import NO_BACKBONE
 from conesep_lib.course.plots.pictures import Ranking, ranking_figure, triplet_figure
 from conesep_lib.course.plots.style import GREY, KIND_COLOURS, KIND_LABELS, panels
 from conesep_lib.experiment import Experiment
 from conesep_lib.noise import ALL_KINDS
 from conesep_lib.runs.opened import Run
+
+
+def _setting(run: Run) -> str:
+    backbone = "" if run.config.backbone == NO_BACKBONE else f", backbone {Path(run.config.backbone).name}"
+    return f"{run.config.dataset}{backbone}, σ = {run.config.sigma:g}"
 
 
 def noise_figure(experiment: Experiment) -> Figure:
@@ -29,10 +36,7 @@ def noise_figure(experiment: Experiment) -> Figure:
 
 
 def loss_figure(runs: Sequence[Run]) -> Figure:
-    first, last = (runs[0].history[index]["losses"] for index in (0, -1))
-    main = next(iter(first))
-    title = f"{runs[0].config.method}'s {main} term goes from {first[main]:.2f} to {last[main]:.2f}"
-    figure, axes = panels(title, columns=len(runs), height=3.2)
+    figure, axes = panels(f"The training losses in each epoch ({_setting(runs[0])})", columns=len(runs), height=3.2)
     for run, ax in zip(runs, axes, strict=True):
         for term in dict.fromkeys(term for epoch in run.history for term in epoch["losses"]):
             points = [(epoch["epoch"], epoch["losses"][term]) for epoch in run.history if term in epoch["losses"]]
@@ -45,7 +49,7 @@ def loss_figure(runs: Sequence[Run]) -> Figure:
 
 def recall_figure(runs: Sequence[Run], untrained: float | None = None) -> Figure:
     title = " and ".join(f"{run.config.method} ends at {run.metrics['score']:.1f}" for run in runs)
-    figure, (curves, bars) = panels(f"At σ = {runs[0].config.sigma:g}, {title}", columns=2)
+    figure, (curves, bars) = panels(f"{title} ({_setting(runs[0])})", columns=2)
     names, width = list(runs[0].metrics["recall"]), 0.8 / len(runs)
     for index, run in enumerate(runs):
         scores = [epoch["score"] for epoch in run.history]
@@ -54,10 +58,10 @@ def recall_figure(runs: Sequence[Run], untrained: float | None = None) -> Figure
         bars.bar_label(bars.bar(places, list(run.metrics["recall"].values()), width), fmt="%.0f", fontsize=8)
     if untrained is not None:
         curves.axhline(untrained, color=GREY, linestyle=":", label="untrained")
-    curves.set(xlabel="epoch", ylabel="score (%)")
+    curves.set(title="the score after each epoch", xlabel="epoch", ylabel="score (%)")
     curves.xaxis.set_major_locator(MaxNLocator(integer=True))
     curves.legend()
-    bars.set(xlabel="measure, at the last epoch", ylabel="recall (%)")
+    bars.set(title="the recalls after the last epoch", ylabel="recall (%)")
     bars.set_xticks(range(len(names)), [name.replace("subset", "subset\n") for name in names], fontsize=8)
     return figure
 
@@ -70,7 +74,9 @@ def fidelity_figure(run: Run) -> Figure:
         for name, rows in (("clean", record.is_clean), ("wrong", ~record.is_clean))
         if rows.any()
     ]
-    figure, axes = panels(f"The median fidelity is {' and '.join(medians)}", columns=len(kinds), height=2.9)
+    model = f"{run.config.method} after epoch {len(run.history)}; {_setting(run)}"
+    title = f"The median fidelity is {' and '.join(medians)}\n({model})"
+    figure, axes = panels(title, columns=len(kinds), height=3.1)
     for kind, ax in zip(kinds, axes, strict=True):
         values = fidelity[record.of_kind(kind)].clamp(max=0.25)
         shares = torch.full_like(values, 100 / len(values))

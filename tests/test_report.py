@@ -1,0 +1,118 @@
+"""The main job's sentences, on made-up runs."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from conesep_lib import Config
+from conesep_lib.course import report
+from conesep_lib.datasets.base import RECALL_PROTOCOL, SUBSET_PROTOCOL, Protocol
+from conesep_lib.evaluation import Scores, detection
+from conesep_lib.methods.base import Verdict
+from conesep_lib.noise import NoiseRecord
+
+
+def record_of(kinds):
+    return NoiseRecord(torch.tensor(kinds), torch.arange(len(kinds)))
+
+
+def made_up_experiment(kinds=(0, 0, 0, 2, 3), protocol=SUBSET_PROTOCOL, categories=None, **settings):
+    return SimpleNamespace(
+        config=Config(**settings),
+        record=record_of(kinds),
+        untrained=Scores(10.0, {"R@10": 4.0}, categories or {}),
+        dataset=SimpleNamespace(protocol=protocol, counts={"queries": 1650, "gallery": 1980}),
+    )
+
+
+def made_up_run(method, *scores, categories=None, concerns=()):
+    return SimpleNamespace(
+        config=SimpleNamespace(method=method),
+        path=Path("runs", method),
+        history=[{"epoch": epoch, "score": score} for epoch, score in enumerate(scores, 1)],
+        metrics={"score": scores[-1], "recall": {"R@10": 7.0}, "by_category": categories or {}, "concerns": concerns},
+    )
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "expected"),
+    [
+        (50.0, 38.5, "11.5 points above the baseline infonce (38.5) and 40.0 points above the untrained model (10.0)"),
+        (8.0, 38.5, "30.5 points below the baseline infonce (38.5) and 2.0 points below the untrained model (10.0)"),
+        (50.04, 49.96, "50.0, which is level with the baseline infonce (50.0)"),
+        (50.06, 50.04, "50.1, which is 0.1 points above the baseline infonce (50.0)"),
+        (50.0, None, "tme scores 50.0, which is 40.0 points above the untrained model (10.0)."),
+    ],
+)
+def test_the_result_follows_the_scores_and_says_that_it_is_one_seed(ours, theirs, expected):
+    runs = [made_up_run("tme", ours), *([made_up_run("infonce", theirs)] if theirs else [])]
+    sentence = report.result(made_up_experiment(seed=3), runs)
+    assert expected in sentence and "one seed (seed 3)" in sentence
+
+
+def test_what_was_run_counts_the_noise_that_was_really_made():
+    runs = [made_up_run("conesep", 50.0), made_up_run("tme", 40.0)]
+    noisy = report.what_was_run(made_up_experiment(sigma=0.8, noise="hard", epochs=1), runs)
+    assert "for 1 epoch on wardrobe" in noisy and "The baseline, tme," in noisy
+    assert "5 training triplets, we made 2 wrong on purpose (hard noise, σ = 0.8)" in noisy
+
+    table = made_up_experiment((0, 0), sigma=0, dataset="table", data_root="data/{mine}.csv", backbone="siglip")
+    clean = report.what_was_run(table, runs[:1])
+    assert all(words in clean for words in ("the table {mine}.csv.", "none wrong", "No baseline", "backbone siglip"))
+
+
+def test_the_scoring_is_explained_from_the_datasets_protocol():
+    kept_in = Protocol((10, 50), ("R@10", "R@50"), exclude_reference=False, note="val gallery")
+    subset, plain, other = (
+        report.how_it_is_scored(made_up_experiment(protocol=each))
+        for each in (SUBSET_PROTOCOL, RECALL_PROTOCOL, kept_in)
+    )
+    assert "mean of R@5 and Rsubset@1" in subset and "Rsubset@k" in subset and "Rsubset" not in plain
+    assert "cannot retrieve" in plain and "can retrieve" in other and "val gallery" in other
+
+
+def test_the_meaning_mentions_a_fall_a_concern_and_the_lack_of_noise_only_where_there_is_one():
+    steady, fallen = made_up_run("conesep", 20.0, 50.2, 50.0), made_up_run("infonce", 20.0, 45.0, 30.0)
+    assert "7 with conesep, and 4 with the untrained model. docs/" in report.meaning(made_up_experiment(), [steady])
+    text = report.meaning(made_up_experiment((0, 0)), [made_up_run("tme", 5.0, concerns=["It is blind."]), fallen])
+    assert "infonce reached 45.0 in epoch 2, and further training took it down to 30.0" in text
+    assert "no noise added" in text and "It is blind." in text and "tme reached" not in text
+
+
+@pytest.mark.parametrize(
+    ("kinds", "kept", "expected"),
+    [
+        ((0, 0, 0, 2), (1, 0, 0, 0), "calls 3 triplets noisy, of which 2 are truly clean"),
+        ((0, 3, 0, 2), (1, 1, 0, 0), "holds 2, of which 1 are wrong (a purity of 0.500)"),
+        ((0, 3, 0, 2), None, "AUROC of 0.750. Against wrong texts alone, the AUROC is 1.000. mine makes no"),
+        ((0, 0, 0, 0), (1, 1, 0, 0), "No triplet was made wrong"),
+        ((1, 2, 3, 2), (0, 0, 0, 0), "Every triplet was made wrong"),
+    ],
+)
+def test_the_noise_found_follows_the_record(kinds, kept, expected):
+    run, trust = made_up_run("mine", 50.0), torch.tensor([4.0, 3, 2, 1])
+    run.record, run.verdict = record_of(kinds), Verdict(trust, trust, trust, kept and torch.tensor(kept).bool())
+    run.metrics["detection"] = detection(run.verdict, run.record)
+    assert expected in report.noise_found(run)
+
+
+def test_the_table_has_every_model_and_category():
+    categories = {"dress": {"R@10": 3.0}}
+    table = report.scores_table(
+        made_up_experiment(categories=categories), [made_up_run("tme", 5, categories=categories)]
+    )
+    assert table.T.to_dict("list") == {
+        "tme": ["5.0", "7.0"],
+        "tme, dress": ["", "3.0"],
+        "untrained": ["10.0", "4.0"],
+        "untrained, dress": ["", "3.0"],
+    }
+
+
+def test_a_users_names_stay_text(monkeypatch):
+    shown = []
+    monkeypatch.setattr(report, "display", lambda bundle, raw: shown.append(bundle))
+    report.say({"Files": report.files([made_up_run("<img>", 1.0)])})
+    assert "<img>" in shown[0]["text/plain"] and "<img>" not in shown[0]["text/html"]
