@@ -17,21 +17,24 @@
 # %% [markdown]
 # # 05 · The evidence: which of the paper's claims hold?
 #
-# **The question.** The ConeSep paper reports one run for each cell of its tables, and leads its nearest rival by about a
-# point. Would the lead survive another random seed, or another backbone? Does each part do what it is said to? We repeat
-# the paper's experiments with error bars and controls.
+# **The question.** The ConeSep paper reports one training run for each number in its tables, and its lead over the nearest
+# rival is about one point. Would that lead survive another random seed, or another backbone? Does each part of the method do
+# what the paper says it does? In this lesson we repeat the paper's experiments several times over, and add controls.
 #
-# **You will be able to** put an interval on a difference between methods, read an ablation without being misled by it,
-# and design a control that tests an explanation.
+# **You will be able to** put an interval on the difference between two methods and say what it shows, read an ablation
+# without being misled by it, and design a control that tests an explanation.
 #
-# **It assumes** lesson 04 and a standard deviation. **It takes** about 40 minutes to read and about a minute to run. Most
-# figures draw stored tables, which took hours to compute, so SigLIP is not downloaded.
+# **It assumes** lessons 00 to 04, and that you know what a standard deviation is. **It takes** about 40 minutes to read and
+# about a minute to run. Most figures are drawn from stored tables of runs, which took hours to compute.
 #
-# **A limit, before any number.** The paper trains BLIP-2, a model of about a billion parameters, on FashionIQ and CIRR. We
-# train a small network over frozen features, on other data. **That can neither confirm nor refute the paper's figures.**
-# What we test is whether its ideas carry over. Every number here is ours; the paper's stand apart, in `docs/paper.md`.
+# **What these experiments cannot show.** The paper trains BLIP-2, a model of about a billion parameters, on the datasets
+# FashionIQ and CIRR. We train a small network on frozen features, with other data. **Our results can neither confirm nor
+# refute the paper's figures.** They test whether the paper's ideas carry over. Every number in this lesson is ours unless we
+# say otherwise, and the paper's own tables are in `docs/paper.md`.
 #
-# On a first reading, skip the parameters. Section 7 explains them.
+# On a first reading, skip the next cell. It holds the parameters for running the experiments yourself, which section 8
+# explains. If you change a value, any cell that would use results made with the old value prints an "Out of date" note, which
+# names the cells to run again.
 
 # %% tags=["parameters"]
 studies = "none"  # to redo; all, or some of main, ablations, sweeps, btu, dropout, plus, aligned and start
@@ -49,8 +52,6 @@ batch_size = 128  # triplets in a step
 device = "auto"  # auto, cpu, mps, cuda or cuda:N
 
 # %%
-from pathlib import Path
-
 import ipywidgets
 import pandas as pd
 from IPython.display import Markdown, display
@@ -58,8 +59,6 @@ from scipy import stats
 from torch.testing import assert_close
 
 from conesep_lib import Config, prepare
-from conesep_lib._support.progress import progress_bar
-from conesep_lib._support.storage import runs_root
 from conesep_lib.course.exercises.studies import check_optimism, check_seeds_needed, check_standard_errors
 from conesep_lib.course.findings import finding
 from conesep_lib.course.links import show_links
@@ -67,7 +66,7 @@ from conesep_lib.course.parameters import read_parameters
 from conesep_lib.course.plots import study_plots as plots
 from conesep_lib.course.plots.style import show
 from conesep_lib.course.plots.widgets import explore
-from conesep_lib.studies import plans
+from conesep_lib.studies import plans, results_folder
 from conesep_lib.studies.claims import by_setting, claims, side_by_side
 from conesep_lib.studies.comparing import by_seed, gap, markdown, noise_name, rows, summary
 from conesep_lib.studies.costs import costs
@@ -82,40 +81,58 @@ at_defaults = config.identity == Config().identity
 selection = plans.Selection(studies if redoing else "all", methods, sigmas, seeds)  # bad values stop here
 if redoing:
     selection.trials(config)
-    grid = Grid(config, Path(str(results_dir)).expanduser() if results_dir else runs_root() / "studies", workers)
+    grid = Grid(config, results_folder(str(results_dir)), workers)
 
-tables = {study: published(study, None) for study in plans.STUDIES}  # a row for each run
+tables = {study: published(study, None) for study in plans.STUDIES}  # each has one row for each stored run
 settings = by_setting(tables["main"])
-siglip, shoes, wardrobe = (rows(runs, noise="mixed") for runs in settings.values())
+siglip, shoes, wardrobe = settings.values()
 
 # %% tags=["nbval-ignore-output"]
 show_links("results", "method", "paper", "glossary")
 
 # %% [markdown]
-# ## 1. How to read a difference
+# ## 1. How to compare two methods
 #
-# A run's **score** is the mean of its dataset's recalls, in percent, at the last epoch. We race in three settings.
+# ### What is trained, and on what
 #
-# | dataset | backbone |
-# | --- | --- |
-# | Shoes: real photographs, here at 128 px, with texts written by people | **SigLIP**, whose image and text towers were trained together, as the paper's were. We call that **aligned** |
-# | Shoes | `small`: ResNet-18 and MiniLM, which were trained apart |
-# | wardrobe: the course's dyed garments | `small` |
+# Every method trains the same **composer**: the small network that turns a reference image and a text into a query. The
+# composer reads features from a **backbone**, a pretrained encoder that stays frozen. A run's **score** is the mean of its
+# dataset's recalls after the last epoch, in percent, so a **point** is one percentage point of recall. We use three
+# **settings**, each a dataset with a backbone.
 #
-# A share $\sigma$ of the training triplets is made wrong. **Mixed** noise shuffles references, texts and targets equally.
-# **Hard** noise shuffles only texts, on the pairs of images that look most alike. **Realistic** noise makes the mistakes that
-# people do: one wrong word, the two images exchanged, a look-alike as the target, or a text that says nothing.
+# | setting | dataset | backbone |
+# | --- | --- | --- |
+# | wardrobe | the course's built-in images of dyed garments, with generated texts | `small`: ResNet-18 for images and MiniLM for texts, two encoders that were trained separately |
+# | Shoes with `small` | photographs of shoes, here at 128 px, with texts written by people | `small` again |
+# | Shoes with SigLIP | the same photographs | SigLIP, whose image and text encoders were trained together, as the paper's were. We call such a backbone **aligned** |
 #
-# A fair race needs equal preparation. All methods share one network and optimiser, and each gets three tries at its
-# learning rate, at each of $\sigma$ = 0.2, 0.5 and 0.8. The tries are scored on held-out *training* triplets, as noisy as the
-# rest. Choosing by the evaluation score would flatter every method, and most of all the one with the most tries (exercise 2).
-# Our own extension has an advantage all the same: we designed it on these two datasets.
+# Before training, we make a share σ of the training triplets wrong, in one of three ways. The noise is mixed unless we say otherwise.
 #
-# Then we run three fresh seeds. A **seed** decides the noise, the first weights and the batches, so two methods with one
-# seed face the same luck. We therefore compare them in pairs. With $d_k$ the difference of their scores under seed $k$, and
-# $s_d$ the standard deviation of those $n$ differences, Student's 95% interval for the true difference is
+# - **Mixed noise** shuffles references, texts and targets in equal numbers.
+# - **Hard noise** shuffles only texts, and only among the triplets whose two images look most alike.
+# - **Realistic noise** imitates the mistakes that people make: one wrong word, the two images exchanged, a look-alike as the
+#   target, or a text that says nothing.
 #
-# $$\bar d \;\pm\; t_{n-1} \, \frac{s_d}{\sqrt n}, \qquad t_2 \approx 4.3$$
+# ### Equal tuning
+#
+# A comparison is fair only if both sides were prepared equally well. So each method gets three tries at its learning rate, at
+# each of σ = 0.2, 0.5 and 0.8. We score these tries on *training* triplets that were held out, and that are as noisy as the rest.
+# If we chose by the evaluation score, every method would be flattered by its luckiest try. Exercise 2 measures by how much.
+#
+# ### The paired interval
+#
+# A run's random **seed** decides which triplets are made wrong, the first weights and the order of the batches. Another seed
+# gives another score, so we repeat each run with three seeds, or with ten for the comparisons that the README makes.
+# `docs/results.md` lists which runs have ten.
+#
+# Two methods that share a seed also share its luck. We therefore compare them in pairs: for each of the $n$ seeds that both
+# have, we subtract one score from the other. Let $\bar d$ be the mean of these differences, and $s_d$ their standard
+# deviation. We call $\bar d$ the **gap**. Its 95% confidence interval is
+#
+# $$\bar d \;\pm\; t_{n-1} \, \frac{s_d}{\sqrt n}$$
+#
+# The factor $t_{n-1}$ comes from Student's t distribution. It is about 4.3 for three seeds and 2.3 for ten, since a few seeds
+# give only a rough idea of $s_d$. We call the part after the ± the **margin**.
 
 
 # %%
@@ -124,100 +141,158 @@ def interval(differences):
     return differences.mean(), stats.t.ppf(0.975, n - 1) * differences.std() / n**0.5
 
 
-def lead(table, first, second, measure="score", **where):
-    return gap(by_seed(table, first, measure, **where) - by_seed(table, second, measure, **where))
+# %% [markdown]
+# ### One rule, four conclusions
+#
+# Every comparison of stored runs in this course ends in one of four conclusions.
+#
+# | conclusion | when | what it means |
+# | --- | --- | --- |
+# | **within noise** | the interval includes 0 | these seeds cannot tell which side is ahead. This is no proof that the two are equal |
+# | **trivial** | the interval excludes 0, but the gap is under 0.5 points in size | the difference is real, and too small to matter |
+# | **higher** | otherwise, if the gap is positive | the first of the two is ahead |
+# | **lower** | otherwise, if the gap is negative | the first of the two is behind |
+#
+# "Noise" in "within noise" is the variation from seed to seed, and has nothing to do with wrong triplets.
+#
+# Some measures run from 0 to 1, and for those the limit of a trivial gap is 0.02. One such measure is the **AUROC**: the
+# chance that a method trusts a random clean triplet over a random wrong one. Guessing gives an AUROC of 0.5.
+#
+# Let us write the rule, and apply it to four comparisons at σ = 0.5. `by_seed` looks up a method's stored results, one for each seed.
 
 
-for rival in ("infonce", "habit"):
-    differences = by_seed(wardrobe, "conesep", sigma=0.8) - by_seed(wardrobe, rival, sigma=0.8)
-    assert_close(interval(differences), tuple(gap(differences)), check_dtype=False)
+# %%
+def conclusion(mean, margin, smallest):
+    if abs(mean) <= margin:
+        return "within noise"
+    if abs(mean) < smallest:
+        return "trivial"
+    return "higher" if mean > 0 else "lower"
+
+
+def conesep_against(rival, noise):  # on wardrobe: one difference for each seed
+    return by_seed(wardrobe, "conesep", noise=noise, sigma=0.5) - by_seed(wardrobe, rival, noise=noise, sigma=0.5)
+
+
+examples = [
+    ("score against infonce", "score", conesep_against("infonce", "mixed")),
+    ("score against tme, hard noise", "score", conesep_against("tme", "hard")),
+    ("score against robust", "score", conesep_against("robust", "mixed")),
+    ("AUROC against guessing, hard noise", "auroc", by_seed(siglip, "conesep", "auroc", noise="hard") - 0.5),
+]
+for name, measure, differences in examples:
     mean, margin = interval(differences)
-    print(f"conesep less {rival}, by seed {differences.round(1).tolist()}: {mean:+.1f} ± {margin:.1f}")
-
-# %% jupyter={"source_hidden": true} tags=["hide-input"]
-with finding("it is **within noise**, as the second line is"):
-    assert lead(wardrobe, "conesep", "infonce", sigma=0.8).verdict == "holds"
-    assert lead(wardrobe, "conesep", "habit", sigma=0.8).verdict == "within noise"
+    ours, library = conclusion(mean, margin, 0.5 if measure == "score" else 0.02), gap(differences, measure)
+    assert_close([float(mean), float(margin)], [library.mean, library.margin])
+    assert ours == library.conclusion
+    print(f"ConeSep's {name}: by seed {differences.round(3).tolist()}, so {library}, {ours}")
 
 # %% [markdown]
-# Those are for wardrobe at $\sigma = 0.8$. We say that a claimed lead **holds** if its whole interval lies above 0, and
-# **does not hold here** if it lies below. Otherwise it is **within noise**, as the second line is. That does not mean "no
-# effect". It means that three seeds cannot tell, and a single run certainly could not.
+# The first three lines are on wardrobe. In the third, the differences do not even agree in sign, so one seed alone could have
+# made either method look like the winner. The last line is on Shoes with SigLIP, and shows why we need the word "trivial". The
+# interval excludes 0, but an AUROC of 0.509<!-- runs("conesep", "siglip", measure="auroc", noise="hard") --> is of no use for finding wrong triplets.
 #
-# ## 2. The main table
+# From here on, each comparison gives its conclusion in words, and then its gap and margin in brackets.
+#
+# ## 2. The main results: ConeSep against its rivals
+#
+# These are the methods that we compare. A **control** is not a method to use. It is there to test an explanation.
 #
 # | name | what it does |
 # | --- | --- |
-# | `infonce` | ordinary contrastive training, which trusts every triplet |
-# | `sprc` | `infonce`, with a learned prompt that stands in for the reference |
-# | `robust` | $L_{robust}$ alone (lesson 02); every method below builds on it |
-# | `small_loss` | drops the triplets whose loss is large (lesson 00) |
-# | `tme` | `small_loss`, and also trains with a stand-in for the text and one for the reference |
-# | `habit` | weights triplets by mutual information, and keeps similarities close to the last epoch's |
-# | `intent` | adds a loss that weighs each match against its best rival |
-# | `conesep`, `conesep_release` | the method as the paper describes it, and as near to its authors' code as our network allows |
-# | `conesep_plus` | **this project's extension**, built in lesson 08 |
-# | `conesep_random` | a control: ConeSep, calling a *random* half of each batch noisy |
-# | `oracle` | a control: $L_{robust}$ on the truly clean triplets alone |
+# | `infonce` | ordinary contrastive training with the InfoNCE loss, which trusts every triplet |
+# | `sprc` | SPRC: InfoNCE, plus a second query in which a learned vector replaces the reference |
+# | `robust` | trains with the loss $L_{robust}$ of lesson 02 and nothing else. All the methods in the later rows use this loss too |
+# | `small_loss` | trains only on the triplets whose loss is small, since those are likely to be clean (lesson 00) |
+# | `tme` | TME: `small_loss`, plus queries in which learned vectors replace the text or the reference |
+# | `habit` | HABIT: weights each triplet by mutual information, and keeps similarities close to those of the last epoch |
+# | `intent` | INTENT: adds a loss that weighs each given target against its strongest competitor |
+# | `conesep` | ConeSep as the paper describes it |
+# | `conesep_release` | ConeSep as near to the authors' code as our composer allows |
+# | `conesep_plus` | **this project's own extension**, which lesson 08 builds. We designed it on these two datasets, which gives it an advantage |
+# | `conesep_random` | a control: ConeSep, except that a *random* half of each batch is called noisy |
+# | `oracle` | a control: it is told which triplets are clean, and trains on those alone |
 #
-# SPRC, TME, HABIT and INTENT are adapted to our network, so these are not their authors' models. SPRC ran only over SigLIP. In the figure a dot is a
-# mean and a tick is one seed. Each panel has its own scale. Below it are the scores of queries that see only the image, or
-# only the text: the level of a model that composes nothing.
+# SPRC, TME, HABIT and INTENT are the paper's rivals. We adapted them to our composer, so they are not their authors' models.
+# We ran SPRC only with SigLIP.
+#
+# The figure has a row for each setting, and a column for each kind and amount of noise. Each tick is one seed, each dot is
+# their mean, and each panel has its own scale. For
+# reference, the table under the figure gives the scores of two composers that see only the image, or only the text. Each
+# of its entries is a mean ± a standard deviation over the seeds.
 
 # %%
-show(
-    plots.main_figure(tables["main"], "Taken over every σ, ConeSep trails its best rival in all three settings"),
-    "05_main",
-)
+show(plots.main_figure(tables["main"], "The score of every method after the last epoch, in three settings"), "05_main")
 half_blind = {name: summary(rows(runs, label=tuple(plans.HALF_BLIND))) for name, runs in settings.items()}
 print(pd.concat(half_blind).to_string())
-untrained = by_seed(siglip, "infonce", "untrained").mean()
-print(f"With SigLIP, the network scores {untrained:.1f} before any training.")
-
-# %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-hard = {name: rows(runs, noise="hard") for name, runs in settings.items()}
-with finding("it is barely ahead of the text alone"):
-    assert lead(wardrobe, "infonce", "text_only", sigma=0.8).mean < 3
-with finding("plain `robust` does as well or better at every $\\sigma$"):
-    assert all(lead(wardrobe, "conesep", "robust", sigma=sigma).mean < 0.1 for sigma in (0, 0.2, 0.5, 0.8))
-with finding("the two methods that select by small loss do better still under heavy noise"):
-    assert all(lead(wardrobe, rival, "robust", sigma=0.8).mean > 1 for rival in ("small_loss", "tme"))
-    assert lead(wardrobe, "conesep", "tme", sigma=0.8).verdict == "does not hold here"
-with finding("GFQ's careful choice of that half helps at $\\sigma = 0.2$, while at 0.8 a random half does as well"):
-    assert lead(wardrobe, "conesep", "conesep_random", sigma=0.2).mean > 0
-    assert lead(wardrobe, "conesep", "conesep_random", sigma=0.8).mean < 0
-with finding("ConeSep does beat `robust` at $\\sigma = 0.8$, but the random half beats GFQ's at every $\\sigma$"):
-    assert lead(shoes, "conesep", "robust", sigma=0.8).verdict == "holds"
-    assert all(lead(shoes, "conesep_random", "conesep", sigma=sigma).mean > 0 for sigma in (0, 0.2, 0.5, 0.8))
-with finding("ConeSep trails even `infonce`, at every $\\sigma$"):
-    assert all(lead(siglip, "conesep", "infonce", sigma=sigma).mean < 0 for sigma in (0, 0.2, 0.5, 0.8))
-with finding("On clean data ConeSep *costs* points"):
-    assert all(lead(runs, "conesep", "infonce", sigma=0).mean < -1.5 for runs in (siglip, shoes, wardrobe))
-with finding("The release's version avoids that cost"):
-    assert all(lead(runs, "conesep_release", "conesep", sigma=0).mean > 1 for runs in (siglip, shoes, wardrobe))
-with finding("On hard noise, the paper's main concern, ConeSep trails `tme`"):
-    assert all(lead(runs, "conesep", "tme").mean < -1 for runs in hard.values())
-with finding("on Shoes with `small`, `infonce` beats even the oracle, and GFQ trusts the wrong triplets *more*"):
-    assert lead(hard["Shoes, small"], "infonce", "oracle").mean > 1
-    assert by_seed(hard["Shoes, small"], "conesep", "auroc").max() < 0.3
 
 # %% [markdown]
-# **On wardrobe**, the bottom row, noise is ruinous to `infonce`: at $\sigma = 0.8$ it is barely ahead of the text alone.
-# ConeSep recovers much of the loss. But plain `robust` does as well or better at every $\sigma$, and the two methods that
-# select by small loss do better still under heavy noise. ConeSep calls half of every batch noisy. GFQ's careful choice of that
-# half helps at $\sigma = 0.2$, while at 0.8 a random half does as well.
+# ### Does ConeSep protect against noise?
 #
-# **On Shoes with `small`**, ConeSep does beat `robust` at $\sigma = 0.8$, but the random half beats GFQ's at every $\sigma$.
-# **With SigLIP**, noise costs far less, and ConeSep trails even `infonce`, at every $\sigma$. Section 3 asks why.
+# We first compare ConeSep with ordinary training, at σ = 0.8. The answer depends on the setting.
 #
-# Two things hold in all three settings. On clean data ConeSep *costs* points, since it doubts half of a batch whatever the
-# truth. The release's version avoids that cost. On hard noise, the paper's main concern, ConeSep trails `tme`.
-# Such a triplet still shows a true pair of very alike images. So on Shoes with `small`, `infonce` beats even the oracle, and
-# GFQ trusts the wrong triplets *more* than the clean ones.
+# - **On wardrobe**, noise takes InfoNCE from 78.6<!-- runs("infonce", "wardrobe", sigma=0) --> on clean data down to 31.8<!-- runs("infonce", "wardrobe", sigma=0.8) -->.
+#   ConeSep scores 42.6<!-- runs("conesep", "wardrobe", sigma=0.8) -->, which is much higher (+10.8 ± 1.7<!-- lead("conesep", "infonce", "wardrobe", sigma=0.8) -->).
+# - **On Shoes with `small`**, InfoNCE falls from 44.3<!-- runs("infonce", "shoes", sigma=0) --> to 30.4<!-- runs("infonce", "shoes", sigma=0.8) -->.
+#   ConeSep scores 32.8<!-- runs("conesep", "shoes", sigma=0.8) -->, which is higher again (+2.4 ± 1.7<!-- lead("conesep", "infonce", "shoes", sigma=0.8) -->).
+# - **On Shoes with SigLIP**, InfoNCE falls only from 55.2<!-- runs("infonce", "siglip", sigma=0) --> to 48.1<!-- runs("infonce", "siglip", sigma=0.8) -->.
+#   ConeSep scores 47.1<!-- runs("conesep", "siglip", sigma=0.8) -->, and the gap is within noise (−1.0 ± 1.6<!-- lead("conesep", "infonce", "siglip", sigma=0.8) -->).
+#   Averaged over all four values of σ, ConeSep scores lower than InfoNCE in this setting (−1.3 ± 0.8<!-- lead("conesep", "infonce", "siglip", sigma=(0, 0.2, 0.5, 0.8)) -->).
 #
-# Explore any panel, by score or by how well the noise was found. **AUROC** is the chance that a method trusts a clean
-# triplet more than a wrong one. For `conesep_random` it is that of the fidelity, which the control ignores.
+# So ConeSep's benefit is largest where wrong triplets do the most damage. Section 3 looks into the case of SigLIP.
+#
+# ### Is all of ConeSep needed for that?
+#
+# ConeSep adds three ideas to $L_{robust}$: Geometric Fidelity Quantization (GFQ) splits each batch into a clean and a noisy
+# half, Negative Boundary Learning (NBL) gives each query an **anchor**, a second vector that stands for what the query does not
+# want, and Boundary-based Targeted Unlearning (BTU) sends the noisy queries to their anchors. To see what the three add, we
+# compare ConeSep with `robust`, which has none of them. We stay at σ = 0.8.
+#
+# - **On wardrobe**, `robust` scores 44.3<!-- runs("robust", "wardrobe", sigma=0.8) -->, and ConeSep's gap to it is within noise (−1.6 ± 3.1<!-- lead("conesep", "robust", "wardrobe", sigma=0.8) -->).
+# - **On Shoes with `small`**, `robust` scores 30.3<!-- runs("robust", "shoes", sigma=0.8) -->, and ConeSep is higher (+2.5 ± 1.5<!-- lead("conesep", "robust", "shoes", sigma=0.8) -->).
+# - **On Shoes with SigLIP**, `robust` scores 48.6<!-- runs("robust", "siglip", sigma=0.8) -->, and ConeSep is lower (−1.5 ± 1.2<!-- lead("conesep", "robust", "siglip", sigma=0.8) -->).
+#
+# The three ideas pay off in one setting out of three. On wardrobe, the large gain that we saw needs only $L_{robust}$.
+# That loss alone already scores much higher than InfoNCE (+12.5 ± 1.8<!-- lead("robust", "infonce", "wardrobe", sigma=0.8) -->).
+#
+# ### Does it matter which half GFQ calls noisy?
+#
+# The control `conesep_random` answers this question, because it replaces GFQ's choice with a coin toss.
+#
+# - **On wardrobe** at σ = 0.2, the gap between ConeSep and the control is within noise (+3.0 ± 4.2<!-- lead("conesep", "conesep_random", "wardrobe", sigma=0.2) -->).
+#   At σ = 0.8 the control scores 44.8<!-- runs("conesep_random", "wardrobe", sigma=0.8) -->, and ConeSep is lower (−2.1 ± 1.2<!-- lead("conesep", "conesep_random", "wardrobe", sigma=0.8) -->).
+# - **On Shoes with `small`**, averaged over σ = 0.2, 0.5 and 0.8, ConeSep is lower than the control (−0.8 ± 0.1<!-- lead("conesep", "conesep_random", "shoes", sigma=(0.2, 0.5, 0.8)) -->).
+# - **On Shoes with SigLIP**, the same average is within noise (−0.2 ± 0.9<!-- lead("conesep", "conesep_random", "siglip", sigma=(0.2, 0.5, 0.8)) -->).
+#
+# Under mixed noise, then, we find no evidence that GFQ's choice adds to the score. That is a surprise, and section 6 asks how
+# unlearning can work when the choice is random.
+#
+# ### What happens on clean data?
+#
+# ConeSep calls half of every batch noisy, even when no triplet is wrong. At σ = 0 it scores lower than InfoNCE on wardrobe (−2.4 ± 1.0<!-- lead("conesep", "infonce", "wardrobe", sigma=0) -->),
+# lower on Shoes with `small` (−2.9 ± 0.2<!-- lead("conesep", "infonce", "shoes", sigma=0) -->),
+# and lower with SigLIP (−2.1 ± 0.2<!-- lead("conesep", "infonce", "siglip", sigma=0) -->).
+# The version that follows the authors' code shows no such price.
+# Its gap to InfoNCE is within noise on wardrobe (−0.2 ± 0.7<!-- lead("conesep_release", "infonce", "wardrobe", sigma=0) -->),
+# within noise on Shoes with `small` (+0.1 ± 1.5<!-- lead("conesep_release", "infonce", "shoes", sigma=0) -->),
+# and within noise with SigLIP (−0.3 ± 0.5<!-- lead("conesep_release", "infonce", "siglip", sigma=0) -->).
+#
+# ### What happens under hard noise?
+#
+# Hard noise is the paper's main concern, and TME is the method that the paper sets out to beat.
+# Under hard noise, ConeSep scores lower than TME on wardrobe (−9.9 ± 4.7<!-- lead("conesep", "tme", "wardrobe", noise="hard") -->),
+# lower on Shoes with `small` (−2.4 ± 1.1<!-- lead("conesep", "tme", "shoes", noise="hard") -->),
+# and lower with SigLIP (−3.1 ± 1.4<!-- lead("conesep", "tme", "siglip", noise="hard") -->).
+#
+# Shoes with `small` shows why this noise is hard. A triplet with a wrong text still holds a true pair of very similar images, so
+# its query lands close to its target. GFQ takes that closeness for a sign of a clean triplet, and its AUROC is only
+# 0.26<!-- runs("conesep", "shoes", measure="auroc", noise="hard") -->: it tends to rank the wrong triplets first. The pair of images is also worth learning from.
+# InfoNCE, which keeps the wrong triplets, scores higher than the oracle, which drops them (+4.1 ± 0.6<!-- lead("infonce", "oracle", "shoes", noise="hard") -->).
+#
+# ### Explore the results
+#
+# Choose a setting, a noise and a measure. Besides the score, you can see how well each method found the wrong triplets. For
+# `conesep_random` the AUROC is that of GFQ's ranking, which the control computes and then ignores.
 
 # %%
 explore(
@@ -235,247 +310,227 @@ explore(
 )
 
 # %% [markdown]
-# ## 3. Is it the backbone, or the start?
+# ## 3. Why the results differ with SigLIP
 #
-# SigLIP brings two things: better features, and a query that works before any training. To tell them apart we keep its
-# features, at $\sigma = 0.8$, and change only the network over them. Each gets its own tuned rate.
+# ### Is it the features, or the composer's starting point?
 #
-# | network | its untrained query |
-# | --- | --- |
-# | our usual one for SigLIP, which learns small corrections | reference + 3 × text, each less its kind's mean |
-# | **from the plain sum**, a larger one that is free to move | reference + text |
-# | **from scratch**, as with `small` | random |
+# Moving from `small` to SigLIP changes two things at once. The features are different. And since SigLIP puts images and texts
+# in one space, adding the reference's vector to the text's gives a query that works before any training. To separate the two
+# effects, we keep SigLIP's features and σ = 0.8, and change only the composer. We tune the learning rates again for each composer.
 #
-# A wrong triplet counts as **memorised** if its wrong target comes first in a batch.
+# | composer | its query before training | its score before training |
+# | --- | --- | --- |
+# | **our usual one** for SigLIP, which learns only small corrections | reference + 3 × text, after subtracting the mean image and the mean text | 45.1<!-- runs("infonce", "siglip", study="start", measure="untrained") --> |
+# | **from the plain sum**: a larger network, free to move far from its start | reference + text | 32.3<!-- runs("infonce, from the plain sum", "siglip", study="start", measure="untrained") --> |
+# | **from scratch**: the network that we use with `small` | random | 5.7<!-- runs("infonce, from scratch", "siglip", study="start", measure="untrained") --> |
+#
+# We also measure memorisation. A wrong triplet counts as **memorised** if, after training, its query ranks its given target first
+# among the targets of a batch. This count errs on the high side, since a triplet with a wrong reference may find its target by its text alone.
 
 # %%
-starts = tables["start"]
 show(
     plots.measures_figure(
-        starts,
+        tables["start"],
         list(plans.WHY_BACKBONE),
         ["score", "memorised"],
-        "ConeSep passes InfoNCE and TME where a good start can be lost by memorising",
+        "Four methods with three composers, on Shoes with SigLIP at σ = 0.8",
     ),
     "05_start",
 )
-print("Untrained:", rows(starts, method="infonce").groupby("label")["untrained"].mean().round(1).to_dict())
-
-# %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("From the plain sum, the paper's order appears: ConeSep, then TME, then InfoNCE"):
-    plain_sum = [by_seed(starts, f"{name}, from the plain sum") for name in ("conesep", "tme", "infonce")]
-    assert (plain_sum[0] > plain_sum[1]).all() and (plain_sum[1] > plain_sum[2]).all()
-with finding("`robust` alone does as well"):
-    assert lead(starts, "robust, from the plain sum", "conesep, from the plain sum").mean > 0
-with finding("InfoNCE memorises most of the wrong triplets there, and ConeSep few"):
-    assert by_seed(starts, "infonce, from the plain sum", "memorised").min() > 0.7
-    assert by_seed(starts, "conesep, from the plain sum", "memorised").max() < 0.3
-with finding("From scratch, with the very same features, ConeSep is well behind InfoNCE"):
-    assert lead(starts, "infonce, from scratch", "conesep, from scratch").mean > 3
-with finding("Under our usual network even InfoNCE memorises little"):
-    assert by_seed(starts, "infonce", "memorised").max() < 0.3
-with finding("That network's untrained score is above every run from the plain sum"):
-    assert starts[starts["label"].str.contains("plain sum")]["score"].max() < untrained
 
 # %% [markdown]
-# **From the plain sum, the paper's order appears: ConeSep, then TME, then InfoNCE,** under every seed. This is the case most like the paper's:
-# a pretrained start, and a model that can fit anything. InfoNCE memorises most of the wrong triplets there, and ConeSep few.
-# But `robust` alone does as well.
+# **From the plain sum** is the case most like the paper's: a pretrained start, and a network that can fit anything.
+# InfoNCE memorises a share of 0.79<!-- runs("infonce, from the plain sum", "siglip", study="start", measure="memorised") --> of the wrong triplets.
+# ConeSep memorises far fewer (−0.575 ± 0.007<!-- lead("conesep, from the plain sum", "infonce, from the plain sum", "siglip", study="start", measure="memorised") -->), as it is meant to.
+# Does that show in the score? ConeSep scores 42.9<!-- runs("conesep, from the plain sum", "siglip", study="start") -->.
 #
-# From scratch, with the very same features, ConeSep is well behind InfoNCE. So the features do not decide the verdict.
-# A likely reason is that ConeSep labels triplets by the model's own opinion, which is worth little in so short a run from nothing.
-# Under our usual network even InfoNCE memorises little, and ConeSep has nothing left to prevent. That network's untrained score is above every run from
-# the plain sum. It differs in several ways, and this experiment does not say which of them matters most.
+# - InfoNCE scores 40.3<!-- runs("infonce, from the plain sum", "siglip", study="start") -->, and ConeSep's gap to it is within noise (+2.7 ± 3.0<!-- lead("conesep, from the plain sum", "infonce, from the plain sum", "siglip", study="start") -->).
+# - TME scores 41.8<!-- runs("tme, from the plain sum", "siglip", study="start") -->, and ConeSep's gap to it is within noise (+1.2 ± 1.5<!-- lead("conesep, from the plain sum", "tme, from the plain sum", "siglip", study="start") -->).
+# - `robust` scores 43.4<!-- runs("robust, from the plain sum", "siglip", study="start") -->, and ConeSep's gap to it is within noise (−0.5 ± 3.4<!-- lead("conesep, from the plain sum", "robust, from the plain sum", "siglip", study="start") -->).
 #
-# Does GFQ work over SigLIP? Its boundary $\mathbb B$ should lie between the similarities of wrong and clean triplets.
+# **From scratch**, on the very same features, InfoNCE scores 33.7<!-- runs("infonce, from scratch", "siglip", study="start") --> and ConeSep
+# 28.3<!-- runs("conesep, from scratch", "siglip", study="start") -->, which is lower (−5.4 ± 1.0<!-- lead("conesep, from scratch", "infonce, from scratch", "siglip", study="start") -->).
+# So the features alone do not decide how ConeSep fares. A likely reason is that ConeSep labels triplets by the model's own
+# opinion, which is worth little in a short run from random weights.
+#
+# **With our usual composer**, even InfoNCE memorises a share of only 0.27<!-- runs("infonce", "siglip", study="start", measure="memorised") -->, so ConeSep has little to prevent.
+# The choice of composer has a large effect. Before any training, our usual composer already scores higher than InfoNCE does
+# after training from the plain sum (+4.9 ± 1.1<!-- runs("infonce", "siglip", study="start", measure="untrained") - runs("infonce, from the plain sum", "siglip", study="start") -->).
+# The two composers differ in several ways, and this experiment does not say which difference matters.
+#
+# ### Does GFQ's boundary work with SigLIP?
+#
+# GFQ compares each triplet's similarity with a boundary $\mathbb B$, the mean similarity of triplets made from images of random
+# pixels (lesson 01). For this to work, the boundary should lie between the similarities of the wrong triplets and those of the clean
+# ones. The table shows where it lies after training ConeSep with SigLIP.
 
 # %%
-places = ["boundary", "clean_similarity", "wrong_similarity", "below_boundary", "auroc"]
-boundary = rows(siglip, label="conesep", sigma=(0.2, 0.5, 0.8)).groupby("sigma")[places].mean()
-print(boundary.round(2).to_string())
-
-# %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("It lies level with the clean triplets' mean, or above it"):
-    assert (boundary["boundary"] > boundary["clean_similarity"] - 0.03).all()
-with finding("More than half of all triplets fall below it"):
-    assert (boundary["below_boundary"] > 0.5).all()
-with finding("the plain similarity of `infonce` finds the noise much better"):
-    assert lead(siglip, "infonce", "conesep", "auroc", sigma=(0.2, 0.5, 0.8)).mean > 0.1
+places = {"boundary": "boundary", "clean_similarity": "mean of clean", "wrong_similarity": "mean of wrong"}
+places |= {"below_boundary": "share below boundary", "auroc": "AUROC"}
+noisy_runs = rows(siglip, label="conesep", noise="mixed", sigma=(0.2, 0.5, 0.8))
+print(noisy_runs.groupby("sigma")[list(places)].mean().rename(columns=places).round(2).to_string())
 
 # %% [markdown]
-# It lies level with the clean triplets' mean, or above it, because two noise images look alike (lesson 01). More than half of all
-# triplets fall below it, and their fidelities tie at 0. So the plain similarity of `infonce` finds the noise much better.
+# At σ = 0.5 the wrong triplets have a mean similarity of 0.03<!-- runs("conesep", "siglip", measure="wrong_similarity", sigma=0.5) -->, and the clean ones
+# 0.32<!-- runs("conesep", "siglip", measure="clean_similarity", sigma=0.5) -->. The boundary is at 0.36<!-- runs("conesep", "siglip", measure="boundary", sigma=0.5) -->, which is not between them.
+# It is so high because two images of random pixels look alike to the backbone.
 #
-# A lead over a baseline that memorises also shows with `small`. All our methods train with dropout, which makes memorising
-# harder. Here are two of them without it, at $\sigma = 0.5$ and the same learning rates.
+# This matters because GFQ ranks triplets by their **fidelity**, which measures how far their similarity exceeds the boundary.
+# Every triplet under the boundary has the same fidelity, 0, so GFQ cannot rank those triplets. Here they
+# are a share of 0.75<!-- runs("conesep", "siglip", measure="below_boundary", sigma=0.5) --> of the training set. GFQ's AUROC is 0.71<!-- runs("conesep", "siglip", measure="auroc", sigma=0.5) -->.
+# Simply ranking the triplets by the InfoNCE model's similarity gives 0.89<!-- runs("infonce", "siglip", measure="auroc", sigma=0.5) -->, which is higher (+0.185 ± 0.085<!-- lead("infonce", "conesep", "siglip", measure="auroc", sigma=0.5) -->).
+# Section 4 tries a repair.
+#
+# ### How much depends on the baseline's dropout?
+#
+# If ConeSep works by preventing memorisation, then its advantage should grow against a baseline that memorises freely. All our
+# methods train with dropout, which makes memorising harder. So let us turn dropout off, with `small`, at σ = 0.5, and keep the learning rates.
 
 # %%
-dropout = rows(tables["dropout"], backbone="small")
-show(
-    plots.datasets_figure(dropout, list(plans.DROPOUT), "On Shoes, dropout alone gives InfoNCE most of ConeSep's gain"),
-    "05_dropout",
-)
-
-# %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("we would have reported a large win on Shoes, where the fair race is within noise"):
-    assert lead(dropout, "conesep, no dropout", "infonce, no dropout", dataset="shoes").verdict == "holds"
-    assert lead(dropout, "conesep", "infonce", dataset="shoes").verdict == "within noise"
-with finding("On wardrobe most of the lead survives"):
-    assert lead(dropout, "conesep", "infonce", dataset="wardrobe").verdict == "holds"
-with finding("Dropout lifts `infonce` and does nothing for ConeSep"):
-    for runs in by_setting(dropout).values():
-        assert lead(runs, "infonce", "infonce, no dropout").mean > 1
-        assert lead(runs, "conesep", "conesep, no dropout").verdict == "within noise"
+title = "InfoNCE and ConeSep with and without dropout, at σ = 0.5"
+show(plots.datasets_figure(tables["dropout"], list(plans.DROPOUT), title), "05_dropout")
 
 # %% [markdown]
-# Dropout lifts `infonce` and does nothing for ConeSep, which already resists memorising. Against a baseline without it, we
-# would have reported a large win on Shoes, where the fair race is within noise. On wardrobe most of the lead survives.
+# On Shoes without dropout, InfoNCE scores 28.6<!-- runs("infonce, no dropout", "shoes", study="dropout") --> and ConeSep 37.2<!-- runs("conesep, no dropout", "shoes", study="dropout") -->,
+# which is much higher (+8.7 ± 1.2<!-- lead("conesep, no dropout", "infonce, no dropout", "shoes", study="dropout") -->).
+# With dropout, InfoNCE scores 36.4<!-- runs("infonce", "shoes", study="dropout") --> and ConeSep 37.0<!-- runs("conesep", "shoes", study="dropout") -->, and the gap is within noise (+0.6 ± 0.7<!-- lead("conesep", "infonce", "shoes", study="dropout") -->).
+# Had we left dropout out of the baseline, we would have reported a large win for something that dropout also achieves.
 #
-# ## 4. Take it apart
+# On wardrobe, ConeSep is higher than InfoNCE without dropout (+34.2 ± 0.8<!-- lead("conesep, no dropout", "infonce, no dropout", "wardrobe", study="dropout") -->),
+# and still higher with it (+21.4 ± 1.4<!-- lead("conesep", "infonce", "wardrobe", study="dropout") -->). There, dropout alone is not enough.
 #
-# An **ablation** removes one part and trains again. The paper finds that every removal hurts at $\sigma = 0.2$. We do not
-# have its exact variants, so here are ours. In the figure, a dot to the left of the line is a part that helps.
+# ## 4. Ablations and sweeps: which parts and settings matter?
 #
-# | without | we instead |
+# ### Removing one part at a time
+#
+# An **ablation** removes one part of a method and trains again. The paper finds that every removal hurts, at σ = 0.2. We do not
+# have its exact variants, so the table defines ours.
+#
+# | without | what we do instead |
 # | --- | --- |
-# | Gaussian sampling | take the boundary $\mathbb B$ from real images, paired at random |
+# | Gaussian sampling | compute the boundary $\mathbb B$ from real images paired at random, in place of random pixels |
 # | the boundary | set $\mathbb B = 0$ |
-# | the fidelity | call a triplet clean whenever its similarity $S_{ii}$ exceeds $\mathbb B$ |
-# | the negative prompt | give the anchor $F_{neg}$ a fixed prompt of zeros |
-# | the transport plan | use hard labels |
-# | the mask | let the plan use any route |
-# | a loss | drop that term: $L_{inter}$ and $L_{intra}$ shape the anchors, and $L_{ul}$ unlearns |
+# | the fidelity | call a triplet clean whenever its similarity exceeds $\mathbb B$ |
+# | the negative prompt | make the anchor with a fixed prompt of zeros, in place of a learned one |
+# | the transport plan | use hard labels, which send each query to one target or anchor |
+# | the mask | let the transport plan send any query anywhere |
+# | $L_{inter}$ or $L_{intra}$ | drop that one of the two losses that shape the anchors |
+# | $L_{ul}$ | drop BTU's unlearning loss |
+# | $L_{robust}$ | drop the main loss |
+#
+# The figure shows how each removal changes the score. A dot to the left of the vertical line means that the score fell, and so
+# that the part was useful.
 
 # %%
 show(
-    plots.ablation_figure(
-        tables["ablations"], list(plans.ABLATIONS), "L_robust matters most; L_ul helps only on wardrobe at high noise"
-    ),
+    plots.ablation_figure(tables["ablations"], list(plans.ABLATIONS), "How removing each part changes ConeSep's score"),
     "05_ablations",
 )
 
-# %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-ablations, siglip_ablations = (rows(tables["ablations"], backbone=name) for name in ("small", "siglip"))
-lost = {
-    sigma: [part for part in list(plans.ABLATIONS)[1:] if lead(ablations, "conesep", part, sigma=sigma).mean > 3]
-    for sigma in (0.2, 0.8)
-}
-with finding("one part carries the result"):
-    assert lost[0.2] == ["L_robust"]
-with finding("ConeSep also needs $L_{ul}$"):
-    assert lost[0.8] == ["L_ul", "L_robust"]
-with finding("It is better off without the boundary"):
-    assert lead(ablations, "conesep", "the boundary", sigma=0.8).mean < -2
-with finding("removing $L_{ul}$, or its mask, *raises* the score at both levels of noise"):
-    removals = [(part, sigma) for part in ("L_ul", "the mask") for sigma in (0.2, 0.8)]
-    assert all(lead(siglip_ablations, part, "conesep", sigma=sigma).verdict == "holds" for part, sigma in removals)
-with finding("The fidelity earns its place at 0.8"):
-    assert lead(siglip_ablations, "conesep", "the fidelity", sigma=0.8).verdict == "holds"
-
 # %% [markdown]
-# **On wardrobe**, at the paper's $\sigma = 0.2$, one part carries the result, and it is the one that ConeSep shares with the baselines. At 0.8
-# ConeSep also needs $L_{ul}$, though section 6 shows how little that proves. It is better off without the boundary. When $\mathbb B$ is
-# above many similarities, their fidelities all tie at 0 and the ranking among them is lost, which may be why.
+# **At the paper's σ = 0.2**, removing $L_{robust}$ lowers the score on wardrobe (−25.1 ± 3.9<!-- lead("L_robust", "conesep", "wardrobe", study="ablations", sigma=0.2) -->)
+# and lowers it with SigLIP (−8.3 ± 1.6<!-- lead("L_robust", "conesep", "siglip", study="ablations", sigma=0.2) -->).
+# No other removal gets the conclusion "lower" in either setting. So the one part that is clearly needed is the part that
+# ConeSep shares with its rivals.
 #
-# **With SigLIP**, removing $L_{ul}$, or its mask, *raises* the score at both levels of noise. That fits section 3: a network that
-# memorises little has little to unlearn. The fidelity earns its place at 0.8.
+# **At σ = 0.8 on wardrobe**, removing $L_{ul}$ lowers the score too (−5.7 ± 3.9<!-- lead("L_ul", "conesep", "wardrobe", study="ablations", sigma=0.8) -->), though section 6 shows how little that proves.
+# Removing the boundary *raises* the score (+3.6 ± 1.3<!-- lead("the boundary", "conesep", "wardrobe", study="ablations", sigma=0.8) -->).
+# The reason may be the one that we met in section 3: GFQ cannot rank the triplets that lie under the boundary.
 #
-# A **sweep** varies one setting. $\omega$ is the share called noisy; $\kappa$, $\zeta$ and $\nu$ weigh $L_{ul}$, $L_{intra}$
-# and $L_{inter}$; and $\gamma$ is the plan's share of a soft label. The boundary comes from $K$ random triplets,
-# whose images a *sampler* fills with Gaussian, uniform or Laplace noise, or takes from the batch (*empirical*). Under the default
-# **share rule**, which ranks a batch, the boundary matters only by tying the triplets below it. So we also sweep $K$ and the sampler under the
-# **threshold rule**, which keeps a triplet if its fidelity reaches $\omega$ times the batch's largest.
+# **With SigLIP**, removing $L_{ul}$ raises the score at σ = 0.2 (+1.9 ± 0.4<!-- lead("L_ul", "conesep", "siglip", study="ablations", sigma=0.2) -->)
+# and raises it at σ = 0.8 (+1.2 ± 1.1<!-- lead("L_ul", "conesep", "siglip", study="ablations", sigma=0.8) -->).
+# That also fits section 3, since a composer that memorises little has little to unlearn.
+# The fidelity is useful at σ = 0.8, where removing it lowers the score (−1.7 ± 0.2<!-- lead("the fidelity", "conesep", "siglip", study="ablations", sigma=0.8) -->).
+#
+# ### Varying one setting at a time
+#
+# A **sweep** trains with several values of one setting, and keeps the others at their defaults. Our sweeps are at σ = 0.2.
+#
+# | symbol | what it sets | the paper's best value |
+# | --- | --- | --- |
+# | ω | the share of each batch that is called noisy | 0.5 |
+# | κ, ζ and ν | the weights of $L_{ul}$, $L_{intra}$ and $L_{inter}$ | 0.5 each |
+# | γ | the transport plan's share of a soft label | 0.7 |
+# | K | how many random triplets the boundary is computed from | 4 |
+# | sampler | what their images are: Gaussian, uniform or Laplace noise, or real images from the batch (*empirical*) | Gaussian |
+#
+# K and the sampler affect only the boundary. Under our default **share rule**, GFQ ranks a batch and calls the lowest share ω
+# noisy, so the boundary's exact place matters little. We therefore sweep these two under the **threshold rule** as well, which
+# calls a triplet clean if its fidelity reaches ω times the largest fidelity in the batch.
 
 # %%
-sweeps = rows(tables["sweeps"], backbone="small")
-show(plots.sweep_figure(sweeps, "On wardrobe K and sampler hardly matter; ω is best at the true σ"), "05_sweeps")
-
-# %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-swept = sweeps.groupby("label")["score"].mean()
-with finding("where it equals the true share of noise"):
-    assert swept.filter(like="omega").idxmax() == "omega 0.2 share"
-with finding("$\\kappa$ and $\\zeta$ do best at 0"):
-    assert all(swept[f"{x} 0 share"] > swept[f"{x} 0.5 share"] > swept[f"{x} 1 share"] for x in ("kappa", "zeta"))
-with finding("All three leads over 0.5 are within noise"):
-    peaks = {"omega": 0.2, "kappa": 0, "zeta": 0}
-    assert all(lead(sweeps, f"{x} {at} share", f"{x} 0.5 share").verdict == "within noise" for x, at in peaks.items())
-with finding("all the samplers and values of $K$ lie within a point of each other"):
-    by_rule = [swept.filter(regex=f"(sampler|samples).*{rule}") for rule in ("share", "threshold")]
-    assert all(each.max() - each.min() < 1 for each in by_rule)
+sweeps = by_setting(tables["sweeps"])
+show(
+    plots.sweep_figure(sweeps["wardrobe, small"], "ConeSep's settings, on wardrobe with small at σ = 0.2"), "05_sweeps"
+)
 
 # %% [markdown]
-# The sweeps are at $\sigma = 0.2$. The paper's best value is 0.7 for $\gamma$, and 0.5 for the other four. On wardrobe $\omega$ does best
-# where it equals the true share of noise, which a user seldom knows. $\kappa$ and $\zeta$ do best at 0, so their losses seem to
-# buy nothing here. All three leads over 0.5 are within noise, though.
-# Under either rule, all the samplers and values of $K$ lie within a point of each other.
+# On wardrobe, the curve for ω peaks at 0.2, the true share of wrong triplets, and the curves for κ and ζ peak at 0. It is tempting
+# to conclude that the paper's values are wrong here, but three seeds do not support that.
+# Against the paper's 0.5, the gap is within noise for ω = 0.2 (+1.2 ± 2.3<!-- lead("omega 0.2 share", "omega 0.5 share", "wardrobe", study="sweeps") -->),
+# within noise for κ = 0 (+1.1 ± 1.9<!-- lead("kappa 0 share", "kappa 0.5 share", "wardrobe", study="sweeps") -->),
+# and within noise for ζ = 0 (+0.8 ± 1.9<!-- lead("zeta 0 share", "zeta 0.5 share", "wardrobe", study="sweeps") -->).
+# Every other sampler and value of K is also within noise of the default, under either rule.
 #
-# With SigLIP the sweep can also test section 3's diagnosis. If noise images set the boundary too high, real ones should repair GFQ.
+# Next come the same sweeps with SigLIP. They let us test the diagnosis of section 3: if images of random pixels put the boundary too
+# high, then the empirical sampler, which uses real images, should repair GFQ.
 
 # %%
-siglip_sweeps = rows(tables["sweeps"], backbone="siglip")
-show(plots.sweep_figure(siglip_sweeps, "With SigLIP, the less ConeSep unlearns, the better"), "05_sweeps_siglip")
+siglip_sweeps = sweeps["Shoes, SigLIP"]
+show(plots.sweep_figure(siglip_sweeps, "ConeSep's settings, on Shoes with SigLIP at σ = 0.2"), "05_sweeps_siglip")
 by_sampler = siglip_sweeps[siglip_sweeps["label"].str.startswith("sampler")].groupby(["partition", "sampler"])
 samplers = by_sampler[["boundary", "below_boundary", "called_noisy", "auroc", "score"]].mean()
-print(samplers.round(2).to_string())
-
-# %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("$\\omega$ and $\\kappa$ now do best at 0, where they beat 0.5 by more than noise"):
-    for setting in ("omega", "kappa"):
-        assert siglip_sweeps.groupby("label")["score"].mean().filter(like=setting).idxmax() == f"{setting} 0 share"
-        assert lead(siglip_sweeps, f"{setting} 0 share", f"{setting} 0.5 share").verdict == "holds"
-empirical, gaussian = (samplers.xs(name, level="sampler") for name in ("empirical", "gaussian"))
-with finding("few triplets fall below its boundary, and the AUROC rises from under 0.75 to about 0.9"):
-    assert (empirical["below_boundary"] < 0.1).all() and (gaussian["auroc"] < 0.75).all()
-    assert empirical["auroc"].between(0.88, 0.92).all()
-with finding("Yet under the share rule the score does not follow"):
-    assert lead(siglip_sweeps, "sampler empirical share", "sampler gaussian share").verdict == "within noise"
+print(samplers.rename(columns=plots.MEASURES | places).rename_axis(["rule", "sampler"]).round(2).to_string())
 
 # %% [markdown]
-# $\omega$ and $\kappa$ now do best at 0, where they beat 0.5 by more than noise. And the empirical sampler does repair GFQ: few triplets fall below its
-# boundary, and the AUROC rises from under 0.75 to about 0.9. Yet under the share rule the score does not follow, perhaps because half
-# of each batch is still called noisy. Finding the noise and gaining from it are separate claims.
+# With SigLIP, calling no triplet noisy (ω = 0) scores higher than the paper's value (+1.6 ± 0.8<!-- lead("omega 0 share", "omega 0.5 share", "siglip", study="sweeps") -->).
+# Turning unlearning off (κ = 0) also scores higher (+1.9 ± 0.4<!-- lead("kappa 0 share", "kappa 0.5 share", "siglip", study="sweeps") -->).
 #
-# ## 5. The paper's analyses
+# The diagnosis was right. Under the share rule, the empirical sampler moves the boundary from
+# 0.39<!-- runs("sampler gaussian share", "siglip", study="sweeps", measure="boundary") --> to −0.10<!-- runs("sampler empirical share", "siglip", study="sweeps", measure="boundary") -->.
+# It raises GFQ's AUROC from 0.74<!-- runs("sampler gaussian share", "siglip", study="sweeps", measure="auroc") --> to
+# 0.90<!-- runs("sampler empirical share", "siglip", study="sweeps", measure="auroc") --> (+0.157 ± 0.115<!-- lead("sampler empirical share", "sampler gaussian share", "siglip", study="sweeps", measure="auroc") -->).
+# Yet the change in the score is within noise (−0.2 ± 1.2<!-- lead("sampler empirical share", "sampler gaussian share", "siglip", study="sweeps") -->), perhaps because half of each batch is still called noisy.
+# Finding the wrong triplets is one claim, and profiting from that is another. Each needs its own test.
 #
-# **Purity** is the share of a method's clean set that is truly clean. The paper reports a purer set than TME's, above all at
-# $\sigma = 0.8$. But purity depends on how much is kept, so we draw that beside it.
+# ## 5. The paper's other analyses: purity, examples and cost
+#
+# ### How pure is the clean set?
+#
+# A method's **clean set** holds the triplets that it believes to be clean, and its **purity** is the share of them that truly are.
+# The paper reports a purer clean set than TME's, especially at σ = 0.8. Purity depends on how many triplets a method keeps, so we
+# also draw the share that each method calls noisy, and the AUROC, which depends only on the ranking.
 
 # %%
-compared, heavy = ["conesep", "tme"], rows(wardrobe, sigma=0.8)
+compared, heavy = ["conesep", "tme"], rows(wardrobe, noise="mixed", sigma=0.8)
 show(
     plots.measures_figure(
         heavy,
         [*compared, "conesep_plus"],
         ["purity", "called_noisy", "auroc"],
-        "At σ = 0.8 on wardrobe, ConeSep's clean set is less pure because it is too large",
+        "How well three methods find the wrong triplets, on wardrobe with small at σ = 0.8",
     ),
     "05_purity",
 )
-cosines = rows(wardrobe, label="conesep").groupby("sigma")["anchor_cosine"].mean()
-print("mean |s(Fc, Fneg)| by σ:", cosines.round(2).to_dict())
-
-# %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("its purity cannot pass 0.4, and it nearly gets there"):
-    assert 0.38 < by_seed(heavy, "conesep", "purity").mean() < 0.405 < by_seed(heavy, "tme", "purity").mean()
-with finding("on cleaner data it misses the limit of 0.1"):
-    assert cosines.is_monotonic_decreasing and cosines[0.8] < 0.1 < cosines[0.2]
 
 # %% [markdown]
-# ConeSep keeps half of the triplets when only a fifth are clean, so its purity cannot pass 0.4, and it nearly gets there. Its
-# ranking is good; the fixed $\omega$ is at fault. The printed line tests the paper's claim that the anchor stands at a right
-# angle to the query, a cosine of 0. It nearly does at $\sigma = 0.8$, but on cleaner data it misses the limit of 0.1 that
-# we allow. Lesson 02 shows why that angle says little.
+# TME's clean set has a purity of 0.52<!-- runs("tme", "wardrobe", measure="purity", sigma=0.8) --> and ConeSep's 0.39<!-- runs("conesep", "wardrobe", measure="purity", sigma=0.8) -->, which is lower (−0.133 ± 0.005<!-- lead("conesep", "tme", "wardrobe", measure="purity", sigma=0.8) -->).
+# GFQ's ranking is not the cause, for the gap in AUROC is trivial (−0.018 ± 0.003<!-- lead("conesep", "tme", "wardrobe", measure="auroc", sigma=0.8) -->).
+# The cause is the fixed ω. ConeSep keeps half of the triplets when only a fifth are clean, so even a perfect ranking would give
+# a purity of 0.2 / 0.5 = 0.4.
 #
-# Stored tables deserve a check, so we now train two of their runs again, at $\sigma = 0.8$ with seed 0. Training magnifies
-# rounding, so on another processor expect them to differ as two seeds do. The pictures set ConeSep's results beside TME's, on
-# the query where each most outdoes the other. The target is framed in blue.
+# ### Is the anchor at a right angle to the query?
+#
+# The paper says that the cosine between a query and its anchor is concentrated around 0. We read that as a mean absolute cosine
+# under 0.1. On wardrobe the mean is 0.07<!-- runs("conesep", "wardrobe", measure="anchor_cosine", sigma=0.8) --> at σ = 0.8, but
+# 0.15<!-- runs("conesep", "wardrobe", measure="anchor_cosine", sigma=0.2) --> at σ = 0.2 and 0.26<!-- runs("conesep", "wardrobe", measure="anchor_cosine", sigma=0) --> on clean data.
+# Lesson 02 explains why this angle says little about what the anchor means.
+#
+# ### What do chosen examples prove?
+#
+# Papers often show a few queries on which their method wins. To make such a figure, we now train ConeSep and TME at σ = 0.8 with
+# seed 0. This also checks two rows of the stored table. Training magnifies rounding errors, so on another processor your scores
+# may differ from the stored ones by as much as two seeds differ.
 
 # %% tags=["nbval-ignore-output"]
 experiment = prepare(config.replace(sigma=0.8))
@@ -483,121 +538,159 @@ stored = rows(heavy, seed=0).set_index("label")
 
 
 def retrained(method):
-    rate = stored["learning_rate"][method] if at_defaults else config.learning_rate
-    trainer = experiment.replace(method=method, learning_rate=rate).trainer()
-    with progress_bar(trainer.config.epochs, method, unit="epoch") as bar:
-        for _ in range(trainer.config.epochs):
-            trainer.train_epoch()
-            bar.update()
-    score = experiment.evaluate(trainer.composer).score
-    if at_defaults:
-        assert abs(score - stored["score"][method]) < 5
-    return experiment.retrieval(trainer.composer), score
+    learning_rate = stored["learning_rate"][method] if at_defaults else config.learning_rate
+    composer = experiment.replace(method=method, learning_rate=learning_rate).trainer().fit().composer
+    score = experiment.evaluate(composer).score
+    print(f"{method} scores {score:.1f}." + at_defaults * f" The stored table has {stored['score'][method]:.1f}.")
+    assert not at_defaults or abs(score - stored["score"][method]) < 5
+    return experiment.retrieval(composer)
 
 
 if not redoing:
-    again = {method: retrained(method) for method in compared}
-    for method, (_, score) in again.items():
-        print(f"{method}: {score:.1f}" + at_defaults * f"; the table has {stored['score'][method]:.1f}")
-    show(plots.rivals_figure(experiment.dataset, {name: each[0] for name, each in again.items()}), "05_retrieved")
+    show(plots.rivals_figure(experiment.dataset, {method: retrained(method) for method in compared}), "05_retrieved")
 
 # %% [markdown]
-# Either method can be made to look better by the choice of examples, which is why a paper's pictures illustrate and never
-# prove. The title's count is the evidence.
+# The upper two rows show the query that most favours ConeSep, and the lower two the query that most favours TME. The target is
+# framed in blue. By choosing the examples we could make either method look like the winner, so examples illustrate a result and
+# never prove it. The count in the title covers every query, though it too comes from one seed.
 #
-# The last analysis is cost. The paper reports a query 13.6 times as fast as TME's. We count parameters, and the arithmetic
-# (FLOPs) of matrix products, leaving out the frozen backbone that all share.
+# ### What does each method cost?
+#
+# The paper reports that its queries are 13.6 times as fast as TME's. We count each method's trained parameters and the arithmetic of
+# its matrix products, in millions of floating-point operations (MFLOPs). We leave out the backbone, which all methods share.
 
 # %% tags=["nbval-ignore-output"]
 cost = pd.DataFrame({name: costs(experiment.replace(method=name)) for name in ["infonce", *compared]}).T
 print(cost.round(2).astype({"parameters trained": int}).to_string())
-assert cost["MFLOPs a query"].nunique() == 1
+with finding("a query takes the same arithmetic under all three methods"):
+    assert cost["MFLOPs a query"].nunique() == 1
 
 # %% [markdown]
-# The methods differ only in training. A query is the same computation under all of them, so any difference in its time is
-# jitter. ConeSep does add nothing to a query, as the paper says. A speed-up must come from how the models that it compares
-# are built and searched, which our shared network cannot show.
+# The methods differ only in training, so a query takes the same arithmetic under all three methods. Any difference in the last
+# column is the jitter of the clock. ConeSep does add nothing to the cost of a query, as the paper says. The paper's speed-up must
+# come from how the models that it compares are built and searched, and our shared composer cannot show that.
 #
-# ## 6. Why does BTU help even when its verdicts are random?
+# ## 6. Why does BTU work when the clean/noisy partition is random?
 #
-# Recall the unlearning step, BTU. Each query gets a soft label over the batch's targets and anchors:
-# $Y = \gamma \bar P + (1 - \gamma) L$. The hard label $L$ points a "clean" query to its target and a "noisy" one to its anchor.
-# The plan $\bar P$ comes from the model's own similarities, *balanced* so that every destination gets equal mass. That
-# balance is also lesson 04's cap on confidence. If the verdicts are coin tosses, what is left to help? We keep them random,
-# and test four explanations, each against the run with no $L_{ul}$.
+# Section 2 left a puzzle: ConeSep still works when a coin decides which triplets are noisy. To solve it, recall what BTU does
+# (lesson 04). It trains each query towards a soft label $Y$, a distribution over the batch's targets and anchors:
 #
-# | if the gain came from | then it would survive |
+# $$Y = \gamma \bar P + (1 - \gamma) L$$
+#
+# The hard label $L$ sends a query that was called clean to its target, and one that was called noisy to its anchor. The transport
+# plan $\bar P$ is made from the model's own similarities, and is **balanced**: every target and anchor receives the same total weight.
+#
+# We can think of four explanations. For each, we build a simpler variant of BTU that keeps only what the explanation needs. If the
+# explanation is right, its variant should keep BTU's gain. All variants use the random partition, on wardrobe at σ = 0.8.
+#
+# | explanation | its variant |
 # | --- | --- |
-# | sending random queries away from their targets, a kind of dropout | **hard labels**, with no plan |
-# | softening the labels | a **flat plan**, even over all open routes |
-# | the model teaching itself which other targets fit | an **unbalanced plan**: its own sharpened similarities |
-# | balance alone | **no anchors**: a balanced plan over the targets, with no anchor losses and no hard label |
+# | sending random queries away from their targets acts like dropout | **hard labels**: $Y = L$, with no plan |
+# | any softening of the labels will do | **flat plan**: the plan spreads evenly over all the destinations that the mask allows |
+# | the model teaches itself which other targets fit | **unbalanced plan**: the model's own sharpened similarities, with no balancing |
+# | balancing is enough | **no anchors**: a balanced plan over the targets alone, with no anchors and no hard label |
 
 # %%
-btu = pd.concat([rows(tables["btu"], dataset="wardrobe"), rows(heavy, label="robust")])
+btu = rows(tables["btu"], dataset="wardrobe")
 show(
     plots.measures_figure(
-        btu,
+        pd.concat([btu, rows(heavy, label="robust", seed=tuple(btu["seed"]))]),
         [*plans.WHY_BTU, "robust"],
         ["score", "memorised"],
-        "With random verdicts, BTU needs the model's own similarities, balanced",
+        "Variants of BTU with a random partition, on wardrobe with small at σ = 0.8",
     ),
     "05_btu",
 )
 
-# %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-gain = {label: lead(btu, label, "no L_ul").mean for label in plans.WHY_BTU}
-with finding("hard labels and a flat plan are both worse than no $L_{ul}$ at all"):
-    assert gain["flat plan"] < gain["hard labels"] < 0
-with finding("more than doubles when that opinion is balanced"):
-    assert 0 < gain["unbalanced plan"] < gain["BTU"] / 2 and lead(btu, "BTU", "unbalanced plan").verdict == "holds"
-with finding("balance alone gains little"):
-    assert 0 < gain["no anchors"] < gain["BTU"] / 2
-with finding("BTU memorises about as much as the run with no $L_{ul}$"):
-    assert abs(lead(btu, "BTU", "no L_ul", "memorised").mean) < 0.05
-with finding("BTU only climbs back to where $L_{robust}$ alone already stood"):
-    assert lead(btu, "BTU", "robust").verdict == "within noise" and lead(btu, "robust", "no L_ul").verdict == "holds"
+# %% [markdown]
+# With no unlearning loss at all, the score is 37.9<!-- runs("no L_ul", "wardrobe", study="btu") -->.
+# The full BTU raises it to 44.8<!-- runs("BTU", "wardrobe", study="btu") --> (+6.8 ± 2.7<!-- lead("BTU", "no L_ul", "wardrobe", study="btu") -->).
+# That is the gain to explain, and we compare each variant with the same run without $L_{ul}$.
+#
+# - **Hard labels** score lower (−2.1 ± 1.4<!-- lead("hard labels", "no L_ul", "wardrobe", study="btu") -->), so the first explanation fails.
+# - **The flat plan** scores much lower (−12.5 ± 2.1<!-- lead("flat plan", "no L_ul", "wardrobe", study="btu") -->), so the second fails too.
+# - **The unbalanced plan** scores higher (+2.6 ± 1.0<!-- lead("unbalanced plan", "no L_ul", "wardrobe", study="btu") -->), so the model's own opinion explains a part of the gain.
+#   Balancing that opinion, as the full BTU does, raises the score again (+4.2 ± 2.5<!-- lead("BTU", "unbalanced plan", "wardrobe", study="btu") -->).
+# - **With no anchors**, the gap is within noise (+1.7 ± 3.0<!-- lead("no anchors", "no L_ul", "wardrobe", study="btu") -->).
+#   So balancing seems to need the anchors or the hard label, and this experiment does not say which.
+#
+# The explanation that fits is **self-labelling**. A network learns the general rule before it memorises the wrong triplets. The plan
+# hands that rule back to the network as a label, and balancing stops any one destination from taking all the weight. None of this needs
+# to know *which* triplets are wrong. And little is unlearned: BTU lowers the share of wrong triplets memorised only from
+# 0.27<!-- runs("no L_ul", "wardrobe", study="btu", measure="memorised") --> to 0.24<!-- runs("BTU", "wardrobe", study="btu", measure="memorised") --> (−0.023 ± 0.017<!-- lead("BTU", "no L_ul", "wardrobe", study="btu", measure="memorised") -->).
+#
+# Finally, look at the figure's last line, which is plain `robust` at its own tuned learning rate.
+# The run without $L_{ul}$ still trains the anchors, and it scores lower than `robust` (−6.3 ± 0.5<!-- runs("no L_ul", "wardrobe", study="btu") - runs("robust", "wardrobe", sigma=0.8) -->).
+# The gap between the full BTU and `robust` is within noise (+0.5 ± 2.4<!-- runs("BTU", "wardrobe", study="btu") - runs("robust", "wardrobe", sigma=0.8) -->).
+# So on wardrobe, BTU only wins back what the rest of the machinery lost. Remember this when you read any ablation: it shows that a
+# method needs one of its parts, and not that a simpler method would have done worse.
+#
+# ## 7. The paper's claims, one by one
+#
+# We can now put the paper's claims through the rule of section 1. Each row of the table turns a claim into a gap that should be
+# positive if the claim is true. The claim **holds** if the conclusion is "higher", and **fails** if it is "lower". Gaps in score are
+# in points, and gaps in AUROC, purity and cosine are on their own scale of 0 to 1. Ablations and sweeps are judged at σ = 0.2.
+# Rsubset@1 is the recall among a few look-alike images, which only wardrobe has.
+
+# %%
+display(Markdown(markdown(side_by_side(claims(tables)))))
 
 # %% [markdown]
-# These runs are on wardrobe at $\sigma = 0.8$. The first two explanations fail: hard labels and a flat plan are both worse
-# than no $L_{ul}$ at all. The gain begins when the label carries the model's own opinion, and more than doubles when that
-# opinion is balanced. The last fails too: balance alone gains little, so it needs the anchors or the hard label, and this
-# experiment does not say which. What fits is **self-labelling**. A model learns the general rule before the wrong pairs, and the
-# plan hands that rule back as a label, while balance stops any destination from taking a whole query. None of that needs to
-# know *which* triplets are wrong. And it is hardly *unlearning*: BTU memorises about as much as the run with no $L_{ul}$.
+# Read the table with three cautions.
 #
-# Now look at the last line, `robust` at its own tuned rate. The run with no $L_{ul}$ still trains the anchors, and is far
-# below it. On wardrobe, BTU only climbs back to where $L_{robust}$ alone already stood. An ablation shows that a method needs
-# a part, and not that the part beats doing without the whole apparatus.
+# - A 95% interval misses the truth one time in twenty, so among this many rows a few will mislead by chance.
+# - Where a row compares with the best of several alternatives, that best was chosen on these same runs, and has luck on its side.
+# - Where ConeSep's lead over HABIT "widens", it starts out negative.
+#   At σ = 0.2 ConeSep is lower than HABIT with SigLIP (−2.3 ± 0.8<!-- lead("conesep", "habit", "siglip", sigma=0.2) -->)
+#   and lower on Shoes with `small` (−2.4 ± 1.1<!-- lead("conesep", "habit", "shoes", sigma=0.2) -->).
 #
-# ## 7. Redo any of it
+# The paper's remaining claims are examined elsewhere in the course. Those that need training rest on one seed, so they have no interval.
 #
-# With `studies` set, this notebook trains those studies afresh, tuning included, in place of section 5's two runs. It prints
-# them here, while the other sections go on describing the stored tables. A stopped command goes on where it was,
-# but loses the runs in progress, which matters with BLIP-2.
+# | the paper's claim | what we measure | what we saw |
+# | --- | --- | --- |
+# | ConeSep adds nothing to the cost of a query | the arithmetic of a query (section 5) | it is equal for every method |
+# | Its queries are faster than TME's | nothing, since our methods share one composer (section 5) | cannot be tested here |
+# | Correcting hard noise with a guessed target fails | whether the guessed target fits (lesson 02) | it seldom does, as claimed |
+# | The anchor keeps the reference's attributes | the images that the anchor retrieves (lesson 02) | it keeps them, as claimed |
+# | The anchor does the opposite of the text | the same images (lesson 02) | it mostly obeys the text, against the claim |
+# | Sinkhorn's algorithm needs 10 to 20 iterations | its error, at our ε (lesson 03) | within 1% after 20, as claimed |
+# | Pushing wrong triplets apart damages clean ones, and BTU does not | gradient ascent beside BTU (lesson 04) | as claimed, but BTU also erases little |
+# | Some apparent misses are correct answers | top-ranked images that fit the query (lesson 04) | there are some, as claimed |
+# | Some hard noise stays in the clean set | the wrong texts that GFQ keeps (lesson 01) | there are some, as claimed |
+#
+# ## 8. Run the experiments yourself
+#
+# Each group of runs in this lesson is a **study**: `main` (section 2), `start` and `dropout` (section 3), `ablations` and `sweeps`
+# (section 4), and `btu` (section 6). Set the parameter `studies`, and the next cell trains those studies afresh, tuning included,
+# and shows their results. The other sections go on describing the stored tables, and section 5 skips its two training runs.
 #
 # ```sh
 # papermill notebooks/05_benchmark.ipynb out.ipynb -p studies ablations -p workers 4
 # papermill notebooks/05_benchmark.ipynb out.ipynb -p studies main -p methods conesep,tme -p dataset cirr -p data_root data/cirr -p backbone blip2
 # ```
+#
+# The second command uses the paper's backbone and one of its datasets. If you stop a command and start it again, it keeps the
+# runs that had finished. It loses the runs that were in progress, which can be hours of work with BLIP-2.
 
 # %% tags=["nbval-ignore-output"]
 if redoing:
     for study, table in grid.run(selection).items():
         print(f"{study}, on {config.dataset}\n{summary(table).to_string()}")
         for (noise, sigma), redone in table.groupby(["noise", "sigma"]):
-            title = f"{noise_name(noise, sigma)}: {redone.groupby('label')['score'].mean().idxmax()} scores highest"
-            show(plots.measures_figure(redone, list(redone["label"].unique()), ["score"], title), "05_redone")
+            heading = f"The study {study}, on {config.dataset} with {config.backbone}, {noise_name(noise, sigma)}"
+            show(plots.measures_figure(redone, list(redone["label"].unique()), ["score"], heading), "05_redone")
     print(f"The tables are in {grid.folder}.")
 
 # %% [markdown]
 # ## Exercises
 #
-# ### Exercise 1 (easy): what pairing buys
+# Replace each `raise NotImplementedError` with your answer, and run the cell to have it checked.
 #
-# `ours` and `theirs` are tensors of shape `[n]`, with one score for each seed. Return two standard errors of the difference of
-# their means: first from the paired differences, as in section 1, then as if the two were independent. When is the first smaller?
+# ### Exercise 1 (easy): why compare in pairs?
+#
+# `ours` and `theirs` are tensors of shape `[n]`, with one score for each seed. The **standard error** of a mean is the standard
+# deviation divided by $\sqrt n$. Return two standard errors for the difference between the two means. Compute the first from the paired
+# differences, as in section 1. Compute the second as if the two methods had used unrelated seeds. When is the first one smaller?
 
 
 # %%
@@ -616,15 +709,15 @@ check_standard_errors(standard_errors)
 #     return (ours - theirs).std() / root, (ours.var() + theirs.var()).sqrt() / root
 # ```
 #
-# Pairing helps when a seed that is lucky for one method is lucky for the other, for the shared luck cancels.
+# The first is smaller when a seed that is lucky for one method is also lucky for the other, because the shared luck cancels in the difference.
 #
 # </details>
 #
 # ### Exercise 2 (medium): the winner's curse
 #
-# You try `count` settings that are truly equal, and report the best. Each score has Gaussian noise with standard deviation
-# `deviation`. By simulation, return how far the reported score exceeds the truth on average, to within 1% of `deviation`. What
-# does picking the best of 20 gain, when runs scatter by half a point?
+# Suppose that you try `count` settings that are all equally good, and report the best score. Each score varies by Gaussian noise with
+# standard deviation `deviation`. By simulation, return how far the reported score exceeds the true one on average, to within 1% of
+# `deviation`. If runs vary by half a point, how much do you appear to gain by picking the best of 20?
 
 
 # %%
@@ -645,15 +738,16 @@ check_optimism(optimism)
 #     return deviation * torch.randn(200_000, count).amax(1).mean()
 # ```
 #
-# The best of 20 gains about 1.87 deviations, so nearly a point out of nothing. Hence the held-out data of section 1.
+# The best of 20 lies about 1.87 standard deviations above the truth, which makes nearly a point out of nothing. This is why section 1
+# chooses learning rates on held-out training triplets, and then measures with fresh seeds.
 #
 # </details>
 #
-# ### Exercise 3 (hard): how many seeds?
+# ### Exercise 3 (hard): how many seeds do you need?
 #
-# The paired differences have a standard deviation of `deviation`. Return the fewest seeds, at least 2, for which section 1's
-# interval reaches no further than `margin` on either side. How many would it take to see a lead of half a point, when the
-# differences scatter by one?
+# The paired differences have a standard deviation of `deviation`. Return the smallest number of seeds, at least 2, for which the margin
+# of section 1 is at most `margin`. How many seeds would you need to detect a gap of half a point, if the differences have a standard
+# deviation of one point?
 
 
 # %%
@@ -677,52 +771,35 @@ check_seeds_needed(seeds_needed)
 #     return n
 # ```
 #
-# It takes 18. Even then the measured lead would fall short of its margin about half of the time.
+# You need 18 seeds. Even then, the measured gap would fall short of its margin about half of the time.
 #
 # </details>
 #
 # ## What we found
 #
-# Each row turns one of the paper's claims into a difference that should be above 0, and applies the rule of section 1:
-# "fails" is short for "does not hold here", and "unclear" for "within noise". Scores are in points, and AUROCs, purities
-# and cosines in hundredths. Rsubset@1 is the recall among a set of look-alikes, which only wardrobe has. Ablations
-# and sweeps are judged at $\sigma = 0.2$.
+# Each gap in this summary is averaged over σ = 0.2, 0.5 and 0.8.
 #
-# Two cautions: among this many intervals a few will mislead by chance, and a "best other" chosen on these same runs has the
-# winner's luck on its side. Where the lead over HABIT "widens", it starts from below 0.
-
-# %%
-display(Markdown(markdown(side_by_side(claims(tables)))))
-
-# %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("it starts from below 0"):
-    assert all(lead(runs, "conesep", "habit", sigma=0.2).mean < 0 for runs in (siglip, shoes, wardrobe))
-
-# %% [markdown]
-# The remaining claims are measured, and asserted, elsewhere in the course.
+# - **ConeSep works where wrong triplets do much damage.** It scores higher than InfoNCE on wardrobe (+12.9 ± 1.4<!-- lead("conesep", "infonce", "wardrobe", sigma=(0.2, 0.5, 0.8)) -->),
+#   and slightly higher on Shoes with `small` (+0.8 ± 0.6<!-- lead("conesep", "infonce", "shoes", sigma=(0.2, 0.5, 0.8)) -->).
+#   With SigLIP, whose composer memorises little, the gap is within noise (−1.0 ± 1.0<!-- lead("conesep", "infonce", "siglip", sigma=(0.2, 0.5, 0.8)) -->).
+# - **One simple loss is enough for that.** $L_{robust}$ alone scores higher than InfoNCE on wardrobe (+14.0 ± 0.7<!-- lead("robust", "infonce", "wardrobe", sigma=(0.2, 0.5, 0.8)) -->)
+#   and higher on Shoes with `small` (+1.0 ± 0.3<!-- lead("robust", "infonce", "shoes", sigma=(0.2, 0.5, 0.8)) -->).
+#   The gap between ConeSep and $L_{robust}$ alone is within noise on wardrobe (−1.1 ± 1.3<!-- lead("conesep", "robust", "wardrobe", sigma=(0.2, 0.5, 0.8)) -->)
+#   and within noise on Shoes with `small` (−0.2 ± 0.3<!-- lead("conesep", "robust", "shoes", sigma=(0.2, 0.5, 0.8)) -->).
+#   With SigLIP, ConeSep is lower (−2.0 ± 1.3<!-- lead("conesep", "robust", "siglip", sigma=(0.2, 0.5, 0.8)) -->).
+# - **The paper's diagnosis carries over.** Wrong texts are especially hard to find.
+#   The AUROC of `robust` is lower on wrong texts than on all wrong triplets, on wardrobe (−0.034 ± 0.004<!-- runs("robust", "wardrobe", measure="hard_auroc", sigma=(0.2, 0.5, 0.8)) - runs("robust", "wardrobe", measure="auroc", sigma=(0.2, 0.5, 0.8)) -->).
+#   It is also lower on Shoes with `small` (−0.220 ± 0.006<!-- runs("robust", "shoes", measure="hard_auroc", sigma=(0.2, 0.5, 0.8)) - runs("robust", "shoes", measure="auroc", sigma=(0.2, 0.5, 0.8)) -->),
+#   and lower with SigLIP (−0.078 ± 0.012<!-- runs("robust", "siglip", measure="hard_auroc", sigma=(0.2, 0.5, 0.8)) - runs("robust", "siglip", measure="auroc", sigma=(0.2, 0.5, 0.8)) -->).
+# - **Controls change the story.** A random partition, a baseline with dropout and a different composer each showed something that the main
+#   table alone would have hidden.
 #
-# | the paper's claim | what we measure | verdict |
-# | --- | --- | --- |
-# | ConeSep adds nothing to a query | equal FLOPs for every method (section 5) | holds |
-# | Its queries are faster than TME's | the same computation (section 5) | cannot be tested here |
-# | Correcting hard noise with a guessed label fails | the guessed target seldom fits (lesson 02) | holds |
-# | $F_{neg}$ keeps the reference | the attributes of what it retrieves (lesson 02) | holds |
-# | $F_{neg}$ defies the text | it mostly obeys (lesson 02) | does not hold here |
-# | Sinkhorn needs 10 to 20 iterations | within 1% after 20, at our $\varepsilon$ (lesson 03) | holds |
-# | Pushing noise away harms clean triplets, and BTU does not | gradient ascent beside BTU (lesson 04) | holds, but BTU also erases little |
-# | Some misses are false negatives | top-ranked images that fit as well as the target (lesson 04) | holds |
-# | Some hard noise stays in the clean set | wrong texts that GFQ keeps (lesson 01) | holds |
-#
-# In short, with frozen backbones the paper's *diagnosis* holds better than its *cure*. Wrong texts are the hardest to
-# find, and plain unlearning does backfire. ConeSep beats ordinary training where wrong triplets do much harm, and passes TME
-# where a pretrained start can be lost. But $L_{robust}$ alone gives most of that gain, a random partition does about as well as GFQ's,
-# and a network that keeps its start gains more than any loss does.
-# None of this says what happens with BLIP-2; section 7 can ask.
+# All of this is about small composers on frozen backbones. It does not say what happens with BLIP-2, which section 8 lets you test.
 #
 # ## What to read next
 #
-# - Bouthillier et al., *Accounting for Variance in Machine Learning Benchmarks*, MLSys 2021.
-# - Musgrave, Belongie and Lim, *A Metric Learning Reality Check*, ECCV 2020: what equal tuning does to a field's leads.
-# - Asano, Rupprecht and Vedaldi, *Self-labelling via simultaneous clustering and representation learning*, ICLR 2020.
-# - Then lesson 08, which builds a method on what failed here.
+# - Bouthillier et al., *Accounting for Variance in Machine Learning Benchmarks*, MLSys 2021, on how much results vary between runs.
+# - Musgrave, Belongie and Lim, *A Metric Learning Reality Check*, ECCV 2020, on what equal tuning does to a field's reported gains.
+# - Asano, Rupprecht and Vedaldi, *Self-labelling via simultaneous clustering and representation learning*, ICLR 2020, on balanced self-labelling.
+#
+# This lesson ends our study of the paper. Lesson 06 turns to practice: it finds and fixes the wrong rows in a table of your own.

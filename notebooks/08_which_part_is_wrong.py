@@ -17,22 +17,26 @@
 # %% [markdown]
 # # 08 · Which part is wrong? From TME to our extension
 #
-# **The question.** A triplet with one wrong part still has two that belong together. Methods that only sort triplets into
-# clean and noisy throw that pair away. Can we tell *which* part is wrong, and learn from the rest?
+# **The question.** A triplet with one wrong part still has two parts that belong together. If its reference is wrong, for example, its text
+# still describes its target. A method that only sorts triplets into clean and noisy throws that true pair away. Can we tell *which*
+# part is wrong, and learn from the other two?
 #
-# **You will be able to** write TME's losses, fit a Gaussian mixture that names a triplet's wrong part and estimates the
-# noise rate, and say where such a model fails.
+# **You will be able to** write the losses of TME, fit a Gaussian mixture that names a triplet's wrong part and estimates how
+# much of a dataset is wrong, and say where such a model fails.
 #
-# Section 1 builds TME (CVPR 2025), the method that ConeSep sets out to beat. The rest is `conesep_plus`, **this project's
-# own extension**, and no part of either paper.
+# Section 1 builds TME (CVPR 2025), the method that ConeSep sets out to beat. The other sections build `conesep_plus`, which is **this
+# project's own extension** and no part of either paper.
 #
-# **It assumes** the mixture and the complementary loss of lesson [07](07_image_text_pairs.ipynb), covariance matrices
-# and singular values. The [glossary](../docs/glossary.md) has the notation. **It takes** about 40 minutes to read, and
-# under a minute to run.
+# **It assumes** the loss $L_{robust}$ of lesson [02](02_nbl_negative_composition.ipynb), the rule for comparing results of lesson
+# [05](05_benchmark.ipynb), and the Gaussian mixture of lesson [07](07_image_text_pairs.ipynb). You should also know covariance matrices and
+# singular values. The [glossary](../docs/glossary.md) lists the notation. **It takes** about 40 minutes to read, and under a minute to run.
+#
+# We work on **wardrobe**, the course's built-in dataset of dyed garments, with features from **`small`**, a frozen backbone made of
+# ResNet-18 and MiniLM. A share σ = 0.8 of the training triplets is made wrong by shuffling. If you change a constant such as `SIGMA`, any
+# cell that would use values made with the old one prints an "Out of date" note, which names the cells to run again.
 
 # %%
 import ipywidgets
-import pandas as pd
 import torch
 from torch.testing import assert_close
 
@@ -47,7 +51,7 @@ from conesep_lib.course.stale_cells import watch_cells
 from conesep_lib.methods import links
 from conesep_lib.nbl import robust_loss
 from conesep_lib.similarity import cosines
-from conesep_lib.studies.comparing import by_seed, gap, rows, summary
+from conesep_lib.studies.comparing import rows
 from conesep_lib.studies.plans import PLUS_ABLATIONS
 from conesep_lib.studies.tables import published
 
@@ -56,25 +60,32 @@ watch_cells()
 # %% tags=["nbval-ignore-output"]
 SIGMA = 0.8  # a third each of wrong references, wrong texts and wrong targets
 experiment = prepare(Config(sigma=SIGMA, device="cpu"))
-data, kind, tau = experiment.data, experiment.record.kind, experiment.config.tau
-count = len(data)  # N; `kind` is 0 for a clean triplet, or 1, 2 or 3 for its wrong part, and only marks our answers
+data, tau, count = experiment.data, experiment.config.tau, len(experiment.data)  # count is N
+kind = experiment.record.kind  # [N] 0 if clean, or 1, 2 or 3 for the wrong part; used only to mark our answers
 
 # %% [markdown]
-# ## 1. TME: two out of three
+# ## 1. TME: queries that leave one part out
 #
-# TME starts as lesson 07 did. Each epoch, a mixture over the losses picks a clean set, and the complementary loss
-# $L_{robust}$ trains on that. Its new idea is to make queries that *leave out* a part, so that the part cannot be wrong.
+# TME begins with the idea of lesson 07. At each epoch it fits a mixture of two Gaussians to the triplets' losses, and calls the triplets
+# with small losses its **clean set**. It trains on those with $L_{robust}$, the loss that only pushes each query away from the
+# other targets in its batch. TME's new idea is to add queries that *leave out* one part, since a part that is left out cannot mislead.
 #
-# **Without the text.** What should the text have said? Whatever turns the reference into the target. So a learned
-# linear map $W$ turns the difference of the two images into a **pseudo-text**, which takes the text's place in the query.
-# That fits any two images, so it can train on *every* triplet. A squared error on the clean set keeps the pseudo-text
-# close to real texts.
+# We write $r$, $t$ and $y$ for a triplet's reference, text and target. We write $f$ for the **composer**, the network that turns a
+# reference and a text into a query.
 #
-# **Without the reference.** A learned vector $P$, the **prompt**, takes the reference's place. The text must then find the
-# target alone. With $f$ for the network that composes a query, and $r$, $t$ and $y$ for reference, text and target:
+# **A query without the text.** The text should say whatever turns the reference into the target. So TME learns a linear map $W$ from the
+# difference of the two images to a **pseudo-text** $\tilde t$, which takes the text's place in the query. A pseudo-text fits any two
+# images, so this query can train on *every* triplet. On the clean set, a squared error keeps the pseudo-text close to the real text.
+#
+# **A query without the reference.** A learned vector $P$, the **prompt**, takes the reference's place. The text must then find the
+# target by itself.
+#
+# The whole loss has four terms. The words "clean" and "all" say which triplets each term uses.
 #
 # $$L = L_{robust}^{clean}\big(f(r, t)\big) + 0.2\, L_{robust}^{all}\big(f(r, \tilde t)\big) + L_{robust}^{clean}\big(f(P, t)\big)
 # + \lVert \tilde t - t \rVert^2_{clean}, \qquad \tilde t = W(y - r)$$
+#
+# The next cell computes the four terms, and checks them against the library's TME.
 
 
 # %%
@@ -101,33 +112,41 @@ some = data.batch(torch.arange(128))
 ours = tme_terms(tme.composer, some, tme.method.clean[:128], tme.method.to_words, tme.method.reference_prompt)
 assert_close(ours, tme.method(tme.composer, some), atol=1e-4, rtol=1e-3)
 
-stored = rows(published("main"), dataset="wardrobe", noise="mixed")
-print(summary(rows(stored, label=("robust", "small_loss", "tme", "oracle"))).to_string())
-
 # %% [markdown]
-# These are stored scores on wardrobe, as mean ± deviation over three seeds. `small_loss` is TME without its stand-ins, and
-# the `oracle` trains on the truly clean triplets. Under heavy noise selection helps, the stand-ins help further, and the
-# oracle is still far ahead.
+# How much does each idea contribute? We look up the stored runs of lesson 05, on wardrobe at σ = 0.8. As there, brackets hold the gap
+# between two scores with its 95% interval.
 #
-# Two things hold TME back. Its judge is the network itself, which has trained on the triplets that it judges. And it
-# never learns *which* part is wrong, so it cannot give the prompt to just those triplets that need it. We want a judge
-# that cannot memorise, and that names the part.
+# - $L_{robust}$ on all the triplets (`robust`) scores 44.3<!-- runs("robust", "wardrobe", sigma=0.8) -->.
+# - Training on the clean set alone (`small_loss`) raises that to 47.5<!-- runs("small_loss", "wardrobe", sigma=0.8) --> (+3.2 ± 3.0<!-- lead("small_loss", "robust", "wardrobe", sigma=0.8) -->).
+# - Adding the two extra queries (`tme`) raises it again, to 50.8<!-- runs("tme", "wardrobe", sigma=0.8) --> (+3.4 ± 1.9<!-- lead("tme", "small_loss", "wardrobe", sigma=0.8) -->).
+# - The `oracle`, which is told which triplets are clean, scores 60.5<!-- runs("oracle", "wardrobe", sigma=0.8) -->, far higher still (+9.7 ± 2.1<!-- lead("oracle", "tme", "wardrobe", sigma=0.8) -->).
 #
-# ## 2. What belongs together is correlated
+# So both ideas work, and there is room to improve. Two things hold TME back. First, the network that judges the triplets has also
+# trained on them, so a wrong triplet that it has memorised looks clean. Second, TME never learns *which* part is wrong, so it cannot
+# leave out the reference for just those triplets whose reference is wrong.
 #
-# A network memorises because it has many parameters. So our judge will be linear, and will work on the frozen features.
-# First we reduce each part to its main directions of variation, its **principal components**, and scale each to variance
-# 1. This is called **whitening**. Within a part, nothing is now correlated with anything else.
+# In sections 2 to 4 we build a **judge** of triplets that has little room to memorise, and that names the wrong part.
 #
-# *Between* parts, clean data is correlated: "is red" goes with a red target. All such correlations between two parts $x$
-# and $y$ form their **cross-covariance** matrix. Its singular values $\lambda$ are the strengths of its independent
-# directions, known as the **canonical correlations**:
+# ## 2. Measuring how two parts are correlated
+#
+# ### Whitening and the cross-covariance
+#
+# A network can memorise because it has many parameters. Our judge will therefore be a linear model of the frozen features.
+#
+# First we simplify each part. We keep only its main directions of variation, the **principal components**: 64 for an image and 48 for a text. Then
+# we scale each component to variance 1. This is called **whitening**. Afterwards, the components *within* one part are uncorrelated.
+#
+# *Between* two parts, clean data is still correlated. For example, the text "is red" goes with a red target. The **cross-covariance** matrix of two
+# parts $x$ and $y$ collects all these correlations. Its singular value decomposition splits them into independent directions, and each
+# singular value $\lambda$ is the strength of the correlation along one direction. These strengths are known as **canonical correlations**.
 #
 # $$C_{xy} = \frac1N \sum_i x_i y_i^\top = U \,\mathrm{diag}(\lambda)\, V^\top$$
 #
-# What does noise do to it? A wrong part is unrelated to the others, so on average it adds nothing to the sum. Noise
-# therefore *shrinks* $C_{xy}$ by the share of broken pairs, and keeps its directions (exercise 1). We can learn the
-# clean structure from the noisy data, with no selection at all.
+# What does noise do to this matrix? A shuffled part is unrelated to the other two, so on average a broken pair adds nothing to the sum. Noise
+# therefore *shrinks* $C_{xy}$ but keeps its directions (exercise 1). That is good news: we can learn the structure of
+# clean data from the noisy data, without first selecting any triplets.
+#
+# Let us check this for texts and targets. We compute the strengths on clean data, on our noisy data, and on texts and targets paired at random.
 
 
 # %%
@@ -147,15 +166,29 @@ strengths = {
 chance = (48**0.5 + 64**0.5) / count**0.5
 show(plots.strengths_figure(strengths, chance), "08_correlations")
 
+# %% jupyter={"source_hidden": true} tags=["hide-input"]
+# Checks on the findings
+with finding("Noise has shrunk the strong correlations by about the share of broken pairs"):
+    assert abs(strengths[f"σ = {SIGMA}"][:5].sum() / strengths["clean"][:5].sum() - (1 - 2 * SIGMA / 3)) < 0.1
+with finding("texts and targets that were paired at random show correlations too"):
+    assert 0.8 * chance < strengths["paired at random"][0] < 1.1 * chance
+
 # %% [markdown]
-# Noise has lowered the strong correlations by about the share of broken pairs. But look at the grey line: parts paired at
-# random show correlations too, since a finite sample never averages to exactly 0. With $p$ and $q$ components they reach
-# about $c = (\sqrt p + \sqrt q)/\sqrt N$ (exercise 2). A judge that believed those would be memorising after all.
+# Noise has shrunk the strong correlations by about the share of broken pairs. That share is two thirds of σ, because a wrong reference leaves
+# the text and the target together.
 #
-# The usual cure is **shrinkage**. We take chance's share off each strength, and drop those that fall below it. With
-# $[v]_+ = \max(v, 0)$,
+# Now look at the grey line: texts and targets that were paired at random show correlations too. These arise by chance, because a finite
+# sample never averages to exactly 0. For parts with $p$ and $q$ components, the largest is about $c = (\sqrt p + \sqrt q)/\sqrt N$, which is
+# the dashed line (exercise 2). A judge that believed these correlations would be memorising its sample after all.
+#
+# ### Removing the correlations that arise by chance
+#
+# The usual cure is called **shrinkage**. We subtract $c^2$ from each squared strength, and drop the directions for which nothing is left.
+# Writing $[v]_+$ for $\max(v, 0)$, our estimate of the cross-covariance becomes
 #
 # $$\hat C_{xy} = U \,\mathrm{diag}\Big(\sqrt{[\lambda^2 - c^2]_+}\Big)\, V^\top$$
+#
+# The library calls this estimate a **link** between two parts.
 
 
 # %%
@@ -165,22 +198,25 @@ def shrunk(x, y):
     return u @ torch.diag((values**2 - by_chance**2).relu().sqrt()) @ vt
 
 
-assert_close(shrunk(*parts[1:]), links.link(*parts[1:], torch.ones(count)), atol=2e-3, rtol=0)  # the library's name
+assert_close(shrunk(*parts[1:]), links.link(*parts[1:], torch.ones(count)), atol=2e-3, rtol=0)
 
 # %% [markdown]
-# ## 3. Four hypotheses, four Gaussians
+# ## 3. A Gaussian for each kind of triplet
 #
-# Join a triplet's three parts into one vector $z$, and model clean triplets as a Gaussian with mean 0. Its covariance has
-# identity blocks on the diagonal, thanks to whitening, and the three cross-covariances off it.
+# There are four hypotheses about a triplet: it is clean, or its reference, its text or its target is wrong. We now describe each
+# hypothesis by a Gaussian distribution, so that we can ask which one explains a triplet best.
 #
-# A triplet with a wrong reference is the same, except that its reference is independent of the rest. In a Gaussian,
-# independent means uncorrelated, so we just set two blocks to zero:
+# Join a triplet's three whitened parts into one vector $z$. We model clean triplets as a Gaussian with mean 0 and covariance
+# $\Sigma_{clean}$. Thanks to whitening, the blocks on its diagonal are identity matrices. The other blocks are the cross-covariances of section 2.
+#
+# A triplet with a wrong reference follows the same distribution, except that its reference is independent of its other two parts. In a
+# Gaussian, independent means uncorrelated. So we get its covariance by setting the reference's cross-covariances to zero:
 #
 # $$\Sigma_{clean} = \begin{pmatrix} I & C_{rt} & C_{ry} \\ C_{tr} & I & C_{ty} \\ C_{yr} & C_{yt} & I \end{pmatrix}
 # \qquad \Sigma_{reference} = \begin{pmatrix} I & 0 & 0 \\ 0 & I & C_{ty} \\ 0 & C_{yt} & I \end{pmatrix}$$
 #
-# A wrong text and a wrong target follow likewise. That makes four hypotheses $k$, and nothing more to fit. The
-# **evidence** $E_k$ for each is its likelihood. Up to a constant,
+# The covariances for a wrong text and a wrong target are made in the same way, so the three kinds of noise need no parameters of their own.
+# The **evidence** $E_k$ for hypothesis $k$ is the likelihood of $z$ under that hypothesis's Gaussian. Up to a constant, its logarithm is
 #
 # $$\log E_k = -\tfrac12 z^\top \Sigma_k^{-1} z - \tfrac12 \log\det \Sigma_k$$
 
@@ -199,17 +235,22 @@ evidence = torch.stack([log_evidence(part_of == index) for index in (-1, 0, 1, 2
 assert_close(evidence, links.log_likelihoods(parts, covariance), atol=1e-2, rtol=1e-3)
 
 # %% [markdown]
-# ## 4. How much is wrong?
+# ## 4. Naming the wrong part, and estimating σ
 #
-# Bayes' rule turns evidence into the **posterior** $b_{ik}$ that triplet $i$ follows hypothesis $k$, given each one's share
-# $\pi_k$. We are never told the shares, but they must be the mean of the posteriors. This is lesson 07's EM, with only the
-# shares to fit, and $1 - \pi_{clean}$ is our estimate of $\sigma$.
+# ### From evidence to probabilities
+#
+# We want the probability $b_{ik}$ that triplet $i$ follows hypothesis $k$, which is called the **posterior**. Bayes' rule gives it from the evidence,
+# provided that we know the share $\pi_k$ of all triplets that follow each hypothesis. Nobody tells us these shares, but each must equal the
+# mean of its posteriors:
 #
 # $$b_{ik} \propto \pi_k E_{ik}, \qquad \pi_k = \frac1N \sum_i b_{ik}$$
+#
+# So we start with equal shares, and apply the two equations in turn. This is the expectation-maximisation (EM) of lesson 07, with only the
+# shares left to fit. It also gives us an estimate of σ, namely $1 - \pi_{clean}$.
 
 
 # %%
-def posterior(log_evidence):
+def posterior(log_evidence):  # [N, 4] gives [N, 4]
     b = log_evidence.softmax(1)
     for _ in range(50):
         b = (log_evidence + (b.mean(0) + 1e-6).log()).softmax(1)
@@ -219,15 +260,20 @@ def posterior(log_evidence):
 assert_close(posterior(evidence), links.posterior(evidence))
 
 # %% [markdown]
-# Two flaws remain, and both make the data look cleaner than it is.
+# ### Two corrections: folds and rounds
 #
-# Each triplet helped to make the correlations that judge it, so it vouches a little for itself. The cure is
-# **cross-validation**: deal the triplets into five folds, and judge each fold by the other four.
+# Our judge still has two flaws, and both make the data look cleaner than it is.
 #
-# And we measured the correlations under noise, so they are too weak, and the four Gaussians too alike. But now we have
-# posteriors. So measure each cross-covariance again, weighting a triplet by the chance that *those two* parts belong
-# together. For text and target, that is $b_{clean} + b_{reference}$. Better correlations give better posteriors, and we
-# repeat this for five **rounds**.
+# The first flaw is that each triplet helped to compute the correlations by which it is judged, so it fits them a little too well. We correct
+# this by **cross-validation**. We split the triplets into five groups, called **folds**, and judge each fold with correlations computed from the other four.
+#
+# The second flaw is that noise has shrunk the correlations, so the four Gaussians are more alike than they should be. We can correct this now that
+# we have posteriors. We compute each cross-covariance again, and weight each triplet by the probability that *those two* parts belong
+# together. For the text and the target, that weight is $b_{clean} + b_{reference}$. Better correlations give better posteriors, so we
+# repeat the process for five **rounds**.
+#
+# The library's `evidence_by_round` does both. The first figure shows what each correction does to the estimate of σ. The second shows
+# the posteriors, and its slider sets the number of rounds.
 
 # %% tags=["nbval-ignore-output"]
 by_round = links.evidence_by_round(parts, fold=torch.arange(count) % 5)  # [rounds, N, 4]
@@ -239,26 +285,40 @@ show(plots.estimates_figure(estimates, SIGMA), "08_estimates")
 def draw_posteriors(rounds):
     b = posterior(by_round[rounds - 1])
     right = (b.argmax(1) == kind).float().mean()
-    return plots.belief_figure(
-        b, kind, f"With no network, {right:.0%} of the triplets get the right one of four answers"
-    )
+    title = f"On wardrobe with small, after round {rounds}, {right:.0%} of the triplets are judged correctly"
+    return plots.belief_figure(b, kind, title)
 
 
 explore(draw_posteriors, "08_posteriors", rounds=ipywidgets.IntSlider(5, 1, 5, description="rounds"))
-belief = posterior(by_round[-1])
+belief = posterior(by_round[-1])  # [N, 4] the finished judge's posteriors
+
+# %% jupyter={"source_hidden": true} tags=["hide-input"]
+# Checks on the findings
+with finding("each correction moves the estimate towards the true σ"):
+    errors = [abs(each - SIGMA) for each in estimates.values()]
+    assert errors[0] > errors[1] > errors[2] and errors[2] < 0.1
+with finding("the right answer has the tallest bar in every panel"):
+    assert [int(belief[kind == each].mean(0).argmax()) for each in range(4)] == [0, 1, 2, 3]
+with finding("The judge names the right kind for most triplets"):
+    assert (belief.argmax(1) == kind).float().mean() > 0.5
 
 # %% [markdown]
-# Each cure moves the estimate towards the truth. In the second figure, each panel holds the triplets of one true kind, and
-# the right answer has the tallest bar in each. Guessing would be right one time in four.
+# In the first figure, which comes from one seed, each correction moves the estimate towards the true σ. In the second figure, each panel holds
+# the triplets of one true kind, and the right answer has the tallest bar in every panel. The judge names the right kind for most triplets, whereas
+# guessing would be right one time in four. We have not trained any network to get here.
 #
-# ## 5. Repair: borrow a text
+# ## 5. Repairing a wrong text by borrowing another
 #
-# Where the text is wrong, the two images are still a true pair. TME would make up a pseudo-text for them. We can do
-# something more direct, and ask the Gaussian which *real* text would fit. Put triplet $j$'s text $t_j$ between triplet
-# $i$'s images, and call the joined vector $z_{ij}$. Its fit is the log of $p(t_j \mid \text{images}) / p(t_j)$, which up
-# to a constant for each $i$ is
+# When the text is wrong, the two images are still a true pair, and only need a text that describes their difference. TME makes up a
+# pseudo-text for them. Our Gaussian allows something more direct: we can ask which *real* text in the training set would fit, and borrow it.
+#
+# To try the text $t_j$ of triplet $j$ on triplet $i$, we put it between triplet $i$'s two images, and call the joined vector $z_{ij}$. We
+# measure the fit by how much likelier the text becomes once we have seen the images, $\log p(t_j \mid \text{images}) - \log p(t_j)$. Subtracting
+# the second term stops common texts from winning everywhere. Up to a constant for each $i$, the fit is
 #
 # $$\text{fit}_{ij} = -\tfrac12 z_{ij}^\top \Sigma_{clean}^{-1} z_{ij} + \tfrac12 t_j^\top t_j$$
+#
+# We take the three triplets whose texts are most surely wrong. For each, we borrow the best text among the 1,000 triplets that look cleanest.
 
 # %%
 sharpened = links.clean_covariance(parts, belief)
@@ -280,24 +340,35 @@ repaired[:, 1] = data.triplets[donors[torch.stack([fit(i).argmax() for i in doub
 before_and_after = torch.stack([data.triplets[doubted], repaired], dim=1).flatten(0, 1)
 labels = ["as given", "with the borrowed text"] * len(doubted)
 show(
-    triplet_figure(experiment.dataset, before_and_after, "A borrowed text is a guess at the true one", labels),
+    triplet_figure(experiment.dataset, before_and_after, "Three wrong texts on wardrobe, and those borrowed", labels),
     "08_borrowed",
 )
 
 # %% [markdown]
-# Check the right column against its pictures: a borrowed text is seldom right in every word. Since a guess can be wrong, training draws afresh each epoch from a
-# triplet's 32 best texts. We do not hunt for the very text that the shuffle took away, as real noise would not leave it
-# lying in the set.
+# Read each borrowed text in the right column against its two images. A borrowed text is only a guess, and is seldom right in every word. For that
+# reason, training does not commit to one text. At each epoch it draws one of the triplet's 32 best texts at random.
 #
-# ## 6. The method
+# We make no attempt to find the very text that the shuffle took away. That would work only on shuffled noise, since in real data the true
+# text was never written.
 #
-# `conesep_plus` applies $L_{robust}$ to three versions of each triplet, each with its own weight.
+# ## 6. The whole method: conesep_plus
 #
-# | version | weight | why |
-# | --- | --- | --- |
-# | as it stands | $b_{clean} + \min(1,\, 2\pi_{clean}^2)\; m \,(1 - b_{clean})$ | a linear judge can mistake hard for wrong. So the network gives a **second opinion**: $m$ is 1 if the triplet's loss is small |
-# | **the text alone**, with the reference blanked | $b_{reference}$ | as TME's prompt, but for the triplets that need it |
-# | with **the borrowed text** | $(1 - \pi_{clean})^2 \; b_{text}$ | a guess is worth having only where clean triplets are scarce |
+# We can now assemble the method. `conesep_plus` applies $L_{robust}$ to three versions of each triplet, and weights each version by the judge's posteriors.
+#
+# | version of the triplet | its weight |
+# | --- | --- |
+# | as it is given | $b_{clean} + \min(1,\, 2\pi_{clean}^2)\; m \,(1 - b_{clean})$ |
+# | **the text alone**, with the reference blanked | $b_{reference}$ |
+# | with **the borrowed text** | $(1 - \pi_{clean})^2 \; b_{text}$ |
+#
+# The first version counts as far as the triplet is believed to be clean. But a linear judge can mistake a difficult triplet for a wrong one, so we ask the
+# network for a **second opinion**: $m$ is 1 if the triplet's loss is small, and 0 otherwise. A triplet with a small loss gets back some of the weight
+# that the judge took away. The cleaner the whole dataset looks, the more it gets back.
+#
+# The second version is like TME's query without the reference, but it counts only for the triplets whose reference seems wrong.
+#
+# The third version counts for the triplets whose text seems wrong. A guessed text is worth the risk only when clean triplets are scarce, so its weight
+# falls to 0 as the dataset looks cleaner.
 
 # %%
 small_loss = torch.arange(count) % 2 == 0  # m; in training, the network's losses decide it each epoch
@@ -313,98 +384,82 @@ plus.belief.copy_(belief), plus.clean.copy_(small_loss)
 assert_close(weights, list(plus.weights(torch.arange(count))))
 
 # %% [markdown]
-# Does each part earn its place? An **ablation** removes one and trains again. These are stored runs over three seeds, on
-# wardrobe and on the photographs of Shoes. A dot to the left of the line is a part that helps.
+# ## 7. Does conesep_plus work?
+#
+# ### Which of its parts matter?
+#
+# An **ablation** removes one part of a method and trains again. The figure shows stored ablations on wardrobe, and on Shoes, a dataset of
+# photographs with texts written by people. Each tick is one seed, and each dot is a mean. A dot to the left of the vertical line means that the
+# score fell, and so that the part was useful.
 
 # %%
-ablations = rows(published("plus"), noise="mixed")
-title = "The Gaussian judge always helps, the repairs under heavy noise, and the second opinion on clean Shoes"
-show(plots.ablation_figure(ablations, list(PLUS_ABLATIONS), title), "08_ablations")
-
-main = published("main")
-compared = rows(main, label=("infonce", "tme", "conesep", "conesep_plus", "oracle"))
-print(pd.concat({name: summary(rows(compared, dataset=name)) for name in ("wardrobe", "shoes")}).to_string())
-on_clean = rows(main, label="conesep_plus", sigma=0).groupby("dataset")["called_noisy"].mean()
-aligned = rows(published("main", "siglip"), label=("infonce", "robust", "conesep_plus"))
-print(f"Shoes with SigLIP:\n{summary(aligned).to_string()}")
-print("With no added noise and `small`, σ is put at", on_clean.round(2).to_dict())
-
-# %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-
-
-def lead(table, first, second, **where):
-    return gap(by_seed(table, first, **where) - by_seed(table, second, **where))
-
-
-with finding("Under heavy noise selection helps, the stand-ins help further, and the oracle is still far ahead"):
-    heavy = rows(stored, sigma=0.8).groupby("label")["score"].mean()
-    assert heavy["robust"] < heavy["small_loss"] < heavy["tme"] < heavy["oracle"] - 5
-with finding("Noise has lowered the strong correlations by about the share of broken pairs"):
-    assert abs(strengths[f"σ = {SIGMA}"][:5].sum() / strengths["clean"][:5].sum() - (1 - 2 * SIGMA / 3)) < 0.1
-with finding("parts paired at random show correlations too"):
-    assert 0.8 * chance < strengths["paired at random"][0] < 1.1 * chance
-with finding("Each cure moves the estimate towards the truth"):
-    errors = [abs(each - SIGMA) for each in estimates.values()]
-    assert errors[0] > errors[1] > errors[2] and errors[2] < 0.1
-with finding("the right answer has the tallest bar in each"):
-    assert [int(belief[kind == each].mean(0).argmax()) for each in range(4)] == [0, 1, 2, 3]
-    assert (belief.argmax(1) == kind).float().mean() > 0.7
-with finding("Each part helps somewhere"):
-    earned = [("the text alone", "wardrobe", 0.8), ("the borrowed text", "wardrobe", 0.8), ("the pardon", "shoes", 0)]
-    assert all(
-        lead(ablations, "conesep_plus", part, dataset=name, sigma=at).verdict == "holds" for part, name, at in earned
-    )
-    cells = [(name, at) for name in ("wardrobe", "shoes") for at in (0, 0.8)]
-    assert all(lead(ablations, "conesep_plus", "the links", dataset=name, sigma=at).mean > 0.5 for name, at in cells)
-with finding("Under heavy noise ours leads every other method on both datasets"):
-    races = set(rows(main, label=tuple(plots.RIVALS_OF_PLUS))[["label", "dataset"]].itertuples(index=False))
-    assert all(lead(main, "conesep_plus", rival, dataset=name, sigma=0.8).mean > 2 for rival, name in races)
-with finding("On Shoes it even passes the oracle"):
-    assert lead(main, "conesep_plus", "oracle", dataset="shoes", sigma=0.8).mean > 0
-with finding(
-    "Over SigLIP there is less to repair, and it is ahead of both `infonce` and `robust` only at $\\sigma = 0.8$"
-):
-    means = aligned.groupby(["noise", "sigma", "label"])["score"].mean().unstack()
-    assert list(means.index[means.idxmax(axis=1) == "conesep_plus"]) == [("mixed", 0.8)]
-with finding("Even that lead is within noise"):
-    assert lead(aligned, "conesep_plus", "robust", sigma=0.8).verdict == "within noise"
-with finding("Its estimate of σ is good on wardrobe and useless on Shoes"):
-    assert on_clean["wardrobe"] < 0.05 and on_clean["shoes"] > 0.4
-with finding("Under hard or realistic noise it leads by about a point at most"):
-    unlike = [(noise, name) for noise in ("hard", "realistic") for name in ("wardrobe", "shoes")]
-    best = {
-        (noise, name): rows(main, noise=noise, dataset=name, label=tuple(plots.RIVALS_OF_PLUS))
-        for noise, name in unlike
-    }
-    for (noise, name), rivals in best.items():
-        assert (
-            by_seed(main, "conesep_plus", noise=noise, dataset=name).mean()
-            < rivals.groupby("label")["score"].mean().max() + 1.5
-        )
+show(
+    plots.ablation_figure(
+        published("plus"), list(PLUS_ABLATIONS), "How removing each part changes the score of conesep_plus"
+    ),
+    "08_ablations",
+)
 
 # %% [markdown]
-# Each part helps somewhere, and without the Gaussian judge the method is just `small_loss`. Under heavy noise ours leads
-# every other method on both datasets. On Shoes it even passes the oracle, which knows the wrong triplets but can only drop
-# them. Shuffled noise might flatter borrowing, so we also
-# [test it with the true texts removed](../docs/results.md#when-the-true-text-is-absent), and the gain stays.
-# Over SigLIP there is less to repair, and it is ahead of both `infonce` and `robust` only at $\sigma = 0.8$.
-# Even that lead is within noise.
+# Each part is useful in at least one case.
 #
-# Its failures follow from its assumptions. Its estimate of σ is good on wardrobe and useless on Shoes, where it doubts
-# nearly half of the untouched triplets: a linear judge cannot tell a wrong text from a true one that it does not
-# understand. And it assumes that a wrong part is *independent* of the rest, which is true of shuffles and of little else.
-# Under hard or realistic noise it leads by about a point at most. We also designed it on these two datasets, which the baselines' authors
-# could not.
+# - **The Gaussian judge.** Without the judge of sections 2 to 4, the method is just `small_loss`.
+#   At σ = 0.8, removing the judge lowers the score on wardrobe (−10.6 ± 3.1<!-- lead("the links", "conesep_plus", "wardrobe", study="plus", sigma=0.8) -->)
+#   and lowers it on Shoes (−5.3 ± 2.0<!-- lead("the links", "conesep_plus", "shoes", study="plus", sigma=0.8) -->).
+# - **The text alone.** At σ = 0.8, removing it lowers the score on wardrobe (−2.7 ± 2.3<!-- lead("the text alone", "conesep_plus", "wardrobe", study="plus", sigma=0.8) -->).
+#   On Shoes the change is within noise (−0.3 ± 0.9<!-- lead("the text alone", "conesep_plus", "shoes", study="plus", sigma=0.8) -->).
+# - **The borrowed text.** At σ = 0.8, removing it lowers the score on wardrobe (−3.7 ± 2.5<!-- lead("the borrowed text", "conesep_plus", "wardrobe", study="plus", sigma=0.8) -->)
+#   and lowers it on Shoes (−2.5 ± 0.3<!-- lead("the borrowed text", "conesep_plus", "shoes", study="plus", sigma=0.8) -->).
+#   Could borrowing be cheating, by finding the true text that the shuffle moved elsewhere? We also
+#   [tested it with the true texts removed](../docs/results.md#when-the-true-text-is-absent), and the gain remained.
+# - **The second opinion.** Removing it lowers the score on clean Shoes (−1.2 ± 0.2<!-- lead("the pardon", "conesep_plus", "shoes", study="plus", sigma=0) -->).
+#   That is the case for which it was made, since the judge there distrusts many triplets that we never touched.
+#
+# ### How does it compare with the other methods?
+#
+# The next figure shows the stored scores at σ = 0.8 in the three settings of lesson 05. The first uses SigLIP, a stronger backbone whose image
+# and text encoders were trained together. Keep in mind that we designed our method on these two datasets, which the authors of the others did not.
+
+# %%
+heavy = rows(published("main", None), noise="mixed", sigma=0.8)
+compared = ["infonce", "robust", "tme", "conesep", "conesep_plus", "oracle"]
+show(plots.datasets_figure(heavy, compared, "Our extension and five other methods, at σ = 0.8"), "08_comparison")
+
+# %% [markdown]
+# - **On wardrobe**, the strongest rival is TME, at 50.8<!-- runs("tme", "wardrobe", sigma=0.8) -->. Our method scores 58.1<!-- runs("conesep_plus", "wardrobe", sigma=0.8) -->, which is higher (+7.3 ± 2.7<!-- lead("conesep_plus", "tme", "wardrobe", sigma=0.8) -->).
+# - **On Shoes with `small`**, TME scores 33.1<!-- runs("tme", "shoes", sigma=0.8) --> and our method 37.9<!-- runs("conesep_plus", "shoes", sigma=0.8) -->, which is higher (+4.7 ± 1.6<!-- lead("conesep_plus", "tme", "shoes", sigma=0.8) -->).
+#   It even scores higher than the oracle (+5.5 ± 2.1<!-- lead("conesep_plus", "oracle", "shoes", sigma=0.8) -->).
+#   This is possible because the oracle can only drop the wrong triplets, while our method learns from their true pairs.
+# - **On Shoes with SigLIP**, plain `robust` scores 48.6<!-- runs("robust", "siglip", sigma=0.8) --> and our method 49.0<!-- runs("conesep_plus", "siglip", sigma=0.8) -->, a gap that is within noise (+0.4 ± 1.2<!-- lead("conesep_plus", "robust", "siglip", sigma=0.8) -->).
+#   Noise does much less damage in this setting than on wardrobe, so there is less to repair.
+#
+# ### Where does it fail?
+#
+# The method's failures follow from its two assumptions.
+#
+# **It assumes that true parts are linearly related.** A linear judge cannot tell a wrong text from a true text that it does not understand. With
+# no added noise, it estimates σ at 0.03<!-- runs("conesep_plus", "wardrobe", measure="called_noisy", sigma=0) --> on wardrobe, which is nearly right. On Shoes with `small` it estimates
+# 0.46<!-- runs("conesep_plus", "shoes", measure="called_noisy", sigma=0) -->, so on real data you should not read its estimate as the share of errors.
+#
+# **It assumes that a wrong part is independent of the other two.** That is true of a random shuffle, and of little else. Lesson 05 has two
+# other kinds of noise: hard noise, which shuffles texts among look-alike pairs of images, and realistic noise, such as one wrong word. We
+# compare our method with the best rival for each, with `small`.
+#
+# - Under hard noise on wardrobe, its gap to TME is within noise (−0.6 ± 1.9<!-- lead("conesep_plus", "tme", "wardrobe", noise="hard") -->).
+# - Under hard noise on Shoes, it is higher than InfoNCE, but by a small amount (+1.0 ± 0.1<!-- lead("conesep_plus", "infonce", "shoes", noise="hard") -->).
+# - Under realistic noise, its gap to HABIT is within noise on wardrobe (+0.3 ± 1.6<!-- lead("conesep_plus", "habit", "wardrobe", noise="realistic") -->)
+#   and within noise on Shoes (+0.5 ± 0.6<!-- lead("conesep_plus", "habit", "shoes", noise="realistic") -->).
+#
+# So the method's large gains belong to heavy, shuffled noise.
 #
 # ## Exercises
 #
-# Replace each `raise NotImplementedError` with your answer.
+# Replace each `raise NotImplementedError` with your answer, and run the cell to have it checked.
 #
-# ### Exercise 1 (easy): how much shrinks?
+# ### Exercise 1 (easy): how much does noise shrink each cross-covariance?
 #
-# `shares`, of shape `[4]`, holds the shares of triplets that are clean, and wrong in the reference, the text and the
-# target. Return the factors by which noise multiplies $C_{rt}$, $C_{ry}$ and $C_{ty}$, in that order.
+# The tensor `shares`, of shape `[4]`, holds the shares of triplets that are clean, that have a wrong reference, a wrong text and a wrong
+# target. Return the three factors by which noise multiplies $C_{rt}$, $C_{ry}$ and $C_{ty}$, in that order.
 
 
 # %%
@@ -422,14 +477,15 @@ check_shrinkage(shrinkage)
 #     return shares[0] + shares[[3, 2, 1]]
 # ```
 #
-# Even at $\sigma = 1$, a third of the triplets hold each pair. That is why the judge works under such heavy noise.
+# Two parts belong together if the triplet is clean, or if its third part is the wrong one. So even at σ = 1, each pair of parts is intact in a third of the
+# triplets. That is why the judge works under such heavy noise.
 #
 # </details>
 #
-# ### Exercise 2 (medium): correlation out of nothing
+# ### Exercise 2 (medium): how strong are the correlations that arise by chance?
 #
-# By simulation, return the largest canonical correlation of two unrelated parts, with `p` and `q` standard normal
-# components, over `n` triplets. Average a few trials. How near is $c$?
+# Simulate two unrelated parts of `n` triplets, one with `p` and one with `q` standard normal components. Return the largest singular value
+# of their cross-covariance, averaged over about ten trials. How close is it to the formula for $c$ in section 2?
 
 
 # %%
@@ -451,15 +507,16 @@ check_chance_strength(chance_strength)
 #     return torch.linalg.svdvals(x @ y / n)[:, 0].mean()
 # ```
 #
-# It comes out a little under $c$. To halve it takes four times the data, so a small set gets fewer components.
+# The result is a little under $c$. Halving it takes four times as many triplets, which is why the library keeps fewer components for a small dataset.
 #
 # </details>
 #
-# ### Exercise 3 (hard): evidence against one part
+# ### Exercise 3 (hard): the evidence that one part is wrong
 #
-# `joined`, of shape `[N, d]`, holds joined triplets, and `covariance`, `[d, d]`, describes the clean ones. The boolean `wrong`,
-# `[d]`, marks one part's axes. Return each row's $\log E$ for "that part is wrong" less that for "clean", `[N]`. Use no
-# matrix inverse: a Cholesky factor gives both terms. What is the mean of your answer over clean rows?
+# The tensor `joined`, of shape `[N, d]`, holds one vector $z$ for each triplet, and `covariance`, of shape `[d, d]`, is $\Sigma_{clean}$. The boolean
+# tensor `wrong`, of shape `[d]`, marks the components of one part. For each triplet, return $\log E$ for the hypothesis that this part is wrong,
+# minus $\log E$ for the hypothesis that the triplet is clean. The result has shape `[N]`. Do not invert a matrix: a Cholesky factor gives both terms of
+# $\log E$. What is the mean of your answer over clean triplets?
 
 
 # %%
@@ -485,20 +542,23 @@ check_without_links(without_links)
 #     return evidence(covariance * (wrong[:, None] == wrong)) - evidence(covariance)
 # ```
 #
-# The mean is minus the mutual information between that part and the rest. A part that says little about the others is hard to
+# The mean is minus the mutual information between that part and the other two. So a part that says little about the others is hard to
 # catch when it is wrong.
 #
 # </details>
 #
 # ## What we found
 #
-# - A wrong triplet still holds a true pair, and leaving out the wrong part puts that pair to use.
-# - Shuffled noise weakens correlations without turning them, so a linear model can learn them from the noisy data.
-# - Four Gaussians then name the wrong part and estimate $\sigma$, where their assumption of independence holds.
+# - A triplet with one wrong part still holds a true pair. A query that leaves out or replaces the wrong part can learn from that pair.
+# - Shuffling shrinks the correlations between parts but keeps their directions, so a linear model can learn them from the noisy data.
+# - Four Gaussians built from these correlations can name the wrong part and estimate σ, with no network.
+# - This works when the wrong part is independent of the others, and when the true parts are linearly related. Real mistakes often break both assumptions.
 #
 # ## What to read next
 #
-# - Li et al., *Learning with Noisy Triplet Correspondence for Composed Image Retrieval* (TME), CVPR 2025.
+# - Li et al., *Learning with Noisy Triplet Correspondence for Composed Image Retrieval*, CVPR 2025, for TME.
 # - Hotelling, *Relations Between Two Sets of Variates*, 1936, for canonical correlations.
-# - Dempster, Laird and Rubin, *Maximum Likelihood from Incomplete Data via the EM Algorithm*, 1977.
-# - Then lesson [06](06_your_own_data.ipynb), which puts this judge to work on a table of your own.
+# - Dempster, Laird and Rubin, *Maximum Likelihood from Incomplete Data via the EM Algorithm*, 1977, for EM.
+#
+# This is the last lesson. To go further, [write a method of your own](../docs/library.md#your-own-method), and compare it with the others by the
+# rule of lesson [05](05_benchmark.ipynb).

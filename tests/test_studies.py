@@ -13,12 +13,13 @@ from tiny_models import write_tiny_clip
 
 from conesep_lib import ConeSepError, Config
 from conesep_lib.studies import comparing, measure, plans
-from conesep_lib.studies.claims import claims
+from conesep_lib.studies.claims import by_setting, claims, side_by_side
 from conesep_lib.studies.grid import Grid
 from conesep_lib.studies.plans import Selection
 from conesep_lib.studies.tables import published, read_table
 
 ONE_CELL = {"studies": "main", "methods": "robust", "sigmas": 0.8, "seeds": 0}
+IN_THE_README = ("infonce", "robust", "tme", "conesep", "conesep_random", "conesep_plus")
 
 
 @pytest.fixture
@@ -135,6 +136,13 @@ def test_rows_cleared_in_a_spreadsheet_count_as_not_run(kept, tmp_path):
     assert read_table(tmp_path, "btu")["run"].tolist() == table["run"].head(kept).tolist()
 
 
+def has_ten_seeds(study, trial):
+    """As docs/results.md lists them."""
+    config = trial.config
+    compared = study == "main" and trial.label in IN_THE_README and config.sigma in (0, 0.8)
+    return study == "start" or (compared and (config.dataset, config.backbone) != ("shoes", "small"))
+
+
 def test_the_published_tables_are_whole_and_use_the_tuned_rates():
     for dataset, backbone, studies in (
         ("wardrobe", "small", ("main", "ablations", "sweeps", "btu", "dropout", "plus")),
@@ -147,7 +155,9 @@ def test_the_published_tables_are_whole_and_use_the_tuned_rates():
         for study in studies:
             stored = comparing.rows(published(study, backbone), dataset=dataset).to_dict("records")
             stored = {(row["label"], row["noise"], row["sigma"], row["seed"]): row for row in stored}
-            for trial in plans.STUDIES[study](base):
+            further = [each for each in plans.STUDIES[study](base, tuple(range(3, 10))) if has_ten_seeds(study, each)]
+            any_further = any(seed not in plans.SEEDS for *_, seed in stored)  # a table has all of them or none
+            for trial in plans.STUDIES[study](base) + further * any_further:
                 config = trial.config
                 if (trial.label, backbone) == ("sprc", "small"):  # published with SigLIP only
                     continue
@@ -166,28 +176,52 @@ def test_a_gap_is_students_paired_interval():
     assert verdicts == ["holds", "does not hold here", "within noise", "within noise"]
 
 
-def test_each_claim_reads_the_rows_that_it_names():
+@pytest.fixture
+def planted():
     """Every run scores 50, give or take a little by seed, but for the differences planted here."""
-    planted = {("infonce", "mixed"): -9, ("tme", "hard"): 4, ("habit", "mixed"): 6, ("L_ul", "mixed"): -3}
-    planted |= {("omega 0.2 share", "mixed"): 2}
+    changes = {("infonce", "mixed"): -9, ("tme", "hard"): 4, ("habit", "mixed"): 6, ("L_ul", "mixed"): -3}
+    changes |= {("omega 0.2 share", "mixed"): 2, ("the mask", "mixed"): -0.4}
     tables = {}
     for study in ("main", "ablations", "sweeps"):
         runs = pd.DataFrame([{"label": t.label, **t.config.identity} for t in plans.STUDIES[study](Config())])
         luck = 0.01 * (runs["seed"] - 1) * runs["label"].str.len()
-        runs["score"] = 50 + luck + [planted.get(pair, 0) for pair in zip(runs["label"], runs["noise"], strict=True)]
-        tables[study] = runs.assign(
-            auroc=0.8 + luck / 100, hard_auroc=0.8, purity=0.5, anchor_cosine=0.3, **{"Rsubset@1": 9}
-        )
-    found = claims(tables).set_index("the paper's claim")
-    settled = found[found["verdict"] != "within noise"]
-    assert settled["95% interval"].str.split().str[0].to_dict() == {
-        "ConeSep beats ordinary training under noise": "+9.0",
-        "It beats SPRC, TME, HABIT and INTENT": "-6.0",
-        "ConeSep copes better with hard noise": "-4.0",
-        "Fidelity tells clean from noisy": "+30.0",
-        "Fidelity finds hard noise": "+30.0",
-        "Fneg is orthogonal to Fc": "-20.0",
-        "It needs L_ul": "+3.0",
-        "ω is best at 0.5": "-2.0",
+        runs["score"] = 50 + luck + [changes.get(pair, 0) for pair in zip(runs["label"], runs["noise"], strict=True)]
+        auroc = 0.8 + luck / 100 - 0.29 * ((runs["label"] == "conesep") & (runs["noise"] == "hard"))
+        recall = 9 + luck + 0.3 * (runs["label"] == "conesep")
+        tables[study] = runs.assign(auroc=auroc, hard_auroc=0.8, purity=0.5, anchor_cosine=0.3, **{"Rsubset@1": recall})
+    return tables
+
+
+def test_each_claim_reads_the_rows_that_it_names_in_their_own_units(planted):
+    found = claims(planted)
+    settled = found[found["verdict"] != comparing.UNCLEAR].to_numpy()
+    assert {claim: (gap.split()[0], verdict) for claim, _, _, gap, verdict in settled} == {
+        "ConeSep beats ordinary training under noise": ("+9.0", comparing.HOLDS),
+        "ConeSep beats SPRC, TME, HABIT and INTENT": ("−6.0", comparing.FAILS),
+        "ConeSep beats TME under hard noise": ("−4.0", comparing.FAILS),
+        "Fidelity finds mixed noise": ("+0.300", comparing.HOLDS),
+        "Fidelity finds hard noise": ("+0.010", comparing.TRIVIAL),
+        "The anchor is at a right angle to the query": ("−0.200", comparing.FAILS),
+        "ConeSep follows fine changes better than TME": ("+0.3", comparing.TRIVIAL),
+        "ConeSep needs the mask": ("+0.4", comparing.TRIVIAL),
+        "ConeSep needs L_ul": ("+3.0", comparing.HOLDS),
+        "ω is best at 0.5": ("−2.0", comparing.FAILS),
     }
-    assert settled["verdict"].eq("holds").equals(settled["95% interval"].str.startswith("+"))
+
+
+def test_further_seeds_change_only_the_claims_whose_cells_all_have_them(planted):
+    further = comparing.rows(planted["main"], label=IN_THE_README, sigma=(0, 0.8))
+    further = further.assign(seed=further["seed"] + 3, score=further["score"] + 20 * (further["label"] == "conesep"))
+    before, after = claims(planted), claims(planted | {"main": pd.concat([planted["main"], further])})
+    changed = after[after["95% interval"] != before["95% interval"]]
+    assert set(changed["the paper's claim"]) == {"ConeSep beats TME under heavy noise"}
+
+
+def test_an_auroc_next_to_chance_is_shown_as_trivial():
+    tables = {study: published(study, None) for study in ("main", "ablations", "sweeps")}
+    shown = side_by_side(claims(tables)).set_index("the paper's claim").loc["Fidelity finds hard noise"]
+    assert [shown[name].partition(",")[0] for name in by_setting(tables["main"])] == [
+        "trivial",
+        "**fails**",
+        "**holds**",
+    ]

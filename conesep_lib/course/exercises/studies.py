@@ -1,29 +1,35 @@
 """Checks for lessons 05 and 08."""
 
+import math
+
 import torch
 
-from conesep_lib.course.exercises.checking import Attempt, check, expect_close
+from conesep_lib.course.exercises.checking import Attempt, WrongAnswer, as_numbers, check, expect_close
 from conesep_lib.methods import links
 
 
 @check
 def check_standard_errors(attempt: Attempt) -> None:
-    ours, theirs = torch.tensor([51.0, 62.0, 40.0, 48.0]), torch.tensor([50.0, 60.0, 39.5, 46.0])
-    paired, unpaired = (ours - theirs).std() / 2, (ours.var() + theirs.var()).sqrt() / 2
-    slips = {
-        "Return the paired one first.": [unpaired, paired],
-        "A standard error is a deviation over √n.": [2 * paired, 2 * unpaired],
-    }
-    slips |= {"Variances add, and deviations do not.": [paired, (ours.std() + theirs.std()) / 2]}
-    hint = "Each is a standard deviation, with n − 1 in its denominator, over √n."
-    expect_close(attempt(ours, theirs), [paired, unpaired], hint, slips=slips)
+    for seeds in (4, 7):  # with four alone, n / 2 would pass for √n
+        ours, root = 50 + 10 * torch.randn(seeds), seeds**0.5
+        theirs = ours + torch.randn(seeds)
+        paired, unpaired = (ours - theirs).std() / root, (ours.var() + theirs.var()).sqrt() / root
+        slips = {
+            "Return the paired standard error first.": [unpaired, paired],
+            "A standard error is a standard deviation divided by √n.": [root * paired, root * unpaired],
+            "Add the two variances, and not the two deviations.": [paired, (ours.std() + theirs.std()) / root],
+        }
+        hint = "Each is a standard deviation, with n − 1 in its denominator, divided by √n."
+        expect_close(attempt(ours, theirs), [paired, unpaired], hint, slips=slips)
 
 
 @check
 def check_optimism(attempt: Attempt) -> None:
-    for count, expected in ((1, 0.0), (3, 0.8463), (20, 1.8675)):  # the means of the largest of standard normals
+    largest = {1: 0.0, 3: 0.8463, 20: 1.8675}  # the mean of the largest of so many standard normal draws
+    for count, deviation in ((1, 2.0), (3, 2.0), (20, 3.0)):
         hint = "Take the largest of `count` draws, and average that over many trials."
-        expect_close(attempt(count, 2.0), 2 * expected, hint, 0.03, {"Scale the draws by `deviation`.": expected})
+        slips = {"Scale the draws by `deviation`.": largest[count]}
+        expect_close(attempt(count, deviation), deviation * largest[count], hint, 0.03, slips)
 
 
 @check
@@ -57,9 +63,12 @@ def check_shrinkage(attempt: Attempt) -> None:
 
 @check
 def check_chance_strength(attempt: Attempt) -> None:
-    for count, first, second in ((400, 30, 20), (2500, 64, 48)):
+    for count, first, second in ((400, 30, 20), (1600, 4, 200), (900, 150, 5)):  # many formulas agree where p = q
         trials = [torch.randn(count, first).T @ torch.randn(count, second) for _ in range(20)]
         expected = torch.linalg.matrix_norm(torch.stack(trials) / count, 2).mean()
         hint = "Draw two unrelated parts, and take the largest singular value of their cross-covariance."
         slips = {"Divide the product by the number of triplets.": expected * count}
-        expect_close(attempt(count, first, second), expected, hint, 0.03, slips)
+        answer = as_numbers(attempt(count, first, second))
+        expect_close(answer, expected, hint, 0.03, slips)
+    if math.isclose(answer.item(), (first**0.5 + second**0.5) / count**0.5, rel_tol=1e-6):
+        raise WrongAnswer("That is the formula for c itself. Draw random parts, to see how close the formula comes.")

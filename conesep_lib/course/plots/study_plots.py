@@ -1,4 +1,4 @@
-"""The figures of lesson 05 and of the README. Each shows every seed, or their range."""
+"""The figures of lessons 05 and 08 and of the README. Each shows every seed, or their range."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ from conesep_lib.course.plots.style import AMBER, BLUE, GREY, INK, KIND_COLOURS,
 from conesep_lib.datasets import Dataset
 from conesep_lib.evaluation import Retrieval
 from conesep_lib.noise import KINDS
-from conesep_lib.studies.claims import DATASETS, PEAKS, by_setting
+from conesep_lib.studies.claims import PEAKS, by_setting
 from conesep_lib.studies.comparing import noise_name, rows
 from conesep_lib.studies.plans import NOISES, SWEPT
 
@@ -105,9 +105,9 @@ def datasets_figure(table: pd.DataFrame, labels: Sequence[str], title: str) -> F
 def ranking_figure(main: pd.DataFrame, dataset: str, noise: tuple[str, float], measure: str) -> Figure:
     """The widget's view of one column of the main table."""
     chosen = rows(main, dataset=dataset, noise=noise[0], sigma=noise[1], label=tuple(METHODS))
-    means = rows(chosen, label=tuple(METHODS[:-1])).groupby("label")[measure].mean().dropna()
-    finding = f"{means.idxmax()} is highest, the oracle aside" if len(means) else "there is nothing to measure"
-    return measures_figure(chosen, METHODS, [measure], f"On {DATASETS[dataset]}, {noise_name(*noise)}: {finding}")
+    measured = MEASURES[measure] if chosen[measure].count() else "nothing to measure"
+    title = f"{'; '.join(by_setting(chosen))}, {noise_name(*noise)}: {measured} after the last epoch"
+    return measures_figure(chosen, METHODS, [measure], title)
 
 
 def ablation_figure(table: pd.DataFrame, labels: Sequence[str], title: str) -> Figure:
@@ -171,7 +171,7 @@ def rivals_figure(dataset: Dataset, retrievals: dict[str, Retrieval]) -> Figure:
 
 def strengths_figure(strengths: dict[str, Tensor], chance: float) -> Figure:
     """The singular values of one cross-covariance, under each kind of pairing."""
-    figure, (ax,) = panels("Noise lowers every correlation, and the weak ones sink to the level of chance", height=3.2)
+    figure, (ax,) = panels("How strongly texts and targets are correlated, on wardrobe with small", height=3.2)
     for (name, values), colour in zip(strengths.items(), (BLUE, AMBER, GREY), strict=True):
         ax.plot(range(1, len(values) + 1), values, ".-", color=colour, label=name)
     ax.axhline(chance, color=INK, linewidth=1, linestyle="--", label="c, the most that chance gives")
@@ -181,9 +181,9 @@ def strengths_figure(strengths: dict[str, Tensor], chance: float) -> Figure:
 
 
 def estimates_figure(estimates: dict[str, float], truth: float) -> Figure:
-    last = list(estimates.values())[-1]
-    figure, (ax,) = panels(f"Never told σ = {truth:g}, the finished judge puts it at {last:.2f}", height=2.8)
-    ax.barh(list(estimates), list(estimates.values()), color=BLUE, height=0.6)
+    figure, (ax,) = panels(f"Three estimates of σ on wardrobe with small, where the truth is {truth:g}", height=2.8)
+    bars = ax.barh(list(estimates), list(estimates.values()), color=BLUE, height=0.6)
+    ax.bar_label(bars, fmt="%.2f", label_type="center", color="white")
     ax.axvline(truth, color=INK, linewidth=1, linestyle="--")
     ax.set(xlabel="estimate of σ (the dashed line is the truth)", xlim=(0, 1), ylim=(len(estimates) - 0.5, -0.5))
     return figure
