@@ -38,6 +38,10 @@ def overwrites_its_input(similarity, references, targets, k):
     return ranks_the_reference(similarity, references, targets, k)
 
 
+def zeroes_the_reference(similarity, references, targets, k):
+    return ranks_the_reference(similarity.scatter(1, references[:, None], 0), references, targets, k)
+
+
 def counts_its_own_text(query, references, texts, targets):
     s = torch.stack([(query(references, text.expand_as(texts)) * targets).sum(1) for text in texts], dim=1)
     return s.diagonal() - s.mean(1)
@@ -53,7 +57,10 @@ def varies_the_target(query, references, texts, targets):
     [
         (check_purity, keeps_the_largest, "smallest are wanted"),
         (check_purity, divides_by_the_clean, "Divide"),
+        (check_purity, lambda losses, is_clean, keep: keeps_the_largest(-losses, ~is_clean, keep), "share of wrong"),
+        (check_purity, lambda losses, is_clean, keep: is_clean[:keep].float().mean(), "What share"),
         (check_recall_at, ranks_the_reference, "own reference out"),
+        (check_recall_at, zeroes_the_reference, "can be negative"),
         (check_text_gain, counts_its_own_text, "Leave text i out"),
         (check_text_gain, varies_the_target, "vary the text"),
     ],

@@ -20,9 +20,9 @@ def gradient_of_infonce(similarity, tau):
 
 
 WRONG_ANSWERS = {
-    "batch_band": band_with_the_diagonal_left_in,
-    "balanced_inter_loss": nbl.inter_loss,
-    "robust_gradient": gradient_of_infonce,
+    "batch_band": (band_with_the_diagonal_left_in, "Leave the diagonal out"),
+    "balanced_inter_loss": (nbl.inter_loss, "the same weight"),
+    "robust_gradient": (gradient_of_infonce, "gradient of InfoNCE"),
 }
 
 
@@ -33,8 +33,9 @@ def test_the_folded_solution_passes(name, capsys):
 
 
 @pytest.mark.parametrize("name", WRONG_ANSWERS)
-def test_a_plausible_wrong_answer_fails(name):
-    assert hint(getattr(exercises, f"check_{name}"), WRONG_ANSWERS[name])
+def test_a_plausible_wrong_answer_gets_its_own_hint(name):
+    mistake, words = WRONG_ANSWERS[name]
+    assert words in hint(getattr(exercises, f"check_{name}"), mistake)
 
 
 @pytest.mark.parametrize(

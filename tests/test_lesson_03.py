@@ -19,6 +19,18 @@ def signed_gaps(plan):
     return (plan.sum(1) - 1 / plan.shape[0]).sum() + (plan.sum(0) - 1 / plan.shape[1]).sum()
 
 
+def squared_gaps(plan):
+    return (plan.sum(1) - 1 / plan.shape[0]).square().sum() + (plan.sum(0) - 1 / plan.shape[1]).square().sum()
+
+
+def gaps_from_the_mean(plan):
+    return sum((sums - sums.mean()).abs().sum() for sums in (plan.sum(1), plan.sum(0)))
+
+
+def cheapest_routes_only(cost, epsilon, rho):
+    return (cost == cost.amin(1, keepdim=True)) / len(cost)
+
+
 def on_the_kernel(cost, u, v, epsilon):
     kernel, b = torch.exp(-cost.double() / epsilon), torch.ones_like(v).double()
     for _ in range(500):
@@ -55,6 +67,10 @@ def test_a_stub_is_passed_over(name, capsys):
     [
         ("marginal_error", rows_only, "count the columns"),
         ("marginal_error", signed_gaps, "must not cancel"),
+        ("marginal_error", squared_gaps, "Add up the absolute gaps"),
+        ("marginal_error", gaps_from_the_mean, "should sum to 1/N"),
+        ("weighted_plan", lambda cost, u, v, epsilon: SOLVED["weighted_plan"](-cost, u, v, epsilon), "wrong sign"),
+        ("relaxed_plan", cheapest_routes_only, "carries some mass"),
         ("weighted_plan", on_the_kernel, "log domain"),
         ("weighted_plan", uniform_marginals, "sum to u"),
         ("weighted_plan", wrong_temperature, "sums are right"),

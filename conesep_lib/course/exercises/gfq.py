@@ -1,10 +1,13 @@
 """Checks for the exercises of lesson 01. Each finds its answer the slow way, so none gives the solution away."""
 
+from typing import Any
+
 import torch
 from torch.nn.functional import normalize
+from torch.overrides import TorchFunctionMode
 
 from conesep_lib import gfq
-from conesep_lib.course.exercises.checking import Attempt, check, expect_close
+from conesep_lib.course.exercises.checking import Attempt, WrongAnswer, check, expect_close
 
 
 @check
@@ -12,24 +15,43 @@ def check_best_purity(best_purity: Attempt) -> None:
     for sigma, omega in ((0.8, 0.5), (0.6, 0.25), (0.5, 0.5), (0.2, 0.5), (0.3, 0.0)):
         clean = torch.arange(100) >= round(100 * sigma)
         kept = gfq.partition(clean.float(), omega)  # a perfect score ranks every clean triplet first
-        hint = f"With σ = {sigma} and ω = {omega}, how many of 100 are kept, and how many of those can be clean?"
-        slips = {"A purity cannot pass 1.": (1 - sigma) / (1 - omega)}
+        hint = (
+            f"With σ = {sigma} and ω = {omega}, how many of 100 triplets are kept, and how many of them can be clean?"
+        )
+        slips = {"A purity cannot be greater than 1.": (1 - sigma) / (1 - omega)}
         slips |= {"ω is the share called noisy, and not the share kept.": min(1, (1 - sigma) / max(omega, 1e-9))}
         expect_close(best_purity(sigma, omega), clean[kept].double().mean(), hint, slips=slips)
 
 
+class _LargestTensor(TorchFunctionMode):
+    """Records the size of the largest tensor that is made inside its `with` block."""
+
+    size = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor):
+            self.size = max(self.size, result.numel())
+        return result
+
+
 @check
 def check_exact_boundary(exact_boundary: Attempt) -> None:
-    for count, width in ((2, 3), (7, 4), (20, 16)):
+    for count, width in ((7, 4), (2, 3), (20, 16)):
         queries = normalize(torch.randn(count, width) + 1, dim=1)
         targets = normalize(queries + 0.3 * torch.randn(count, width), dim=1)
         rows, columns = (~torch.eye(count, dtype=torch.bool)).nonzero().T
         expected = gfq.boundary(queries[rows], targets[columns])
         slips = {"The N matching pairs are still in your sum.": (queries @ targets.T).mean()}
-        slips |= {"The matching pairs have left your sum, but not your count.": expected * (count - 1) / count}
+        slips |= {"You left out the matching pairs, so divide by N(N − 1).": expected * (count - 1) / count}
         expect_close(
             exact_boundary(queries, targets), expected, "Compare yours with a double loop over i ≠ j.", slips=slips
         )
+    vectors, largest = normalize(torch.randn(40, 3), dim=1), _LargestTensor()
+    with largest:
+        exact_boundary(vectors, vectors)
+    if largest.size >= len(vectors) ** 2:
+        raise WrongAnswer("The value is right, but you built the N × N matrix. Try summing the vectors first.")
 
 
 @check
@@ -42,6 +64,6 @@ def check_threshold_cut(threshold_cut: Attempt) -> None:
             + (1 - (cut - boundary) ** 2).sqrt(),
             "The answer is a similarity, not a height above the boundary.": cut - boundary,
         }
-        hint = f"With the boundary at {boundary} and the best at {best}, your cut's fidelity is not ω times the best's."
-        clamped = " That best lies beyond the peak, where x is clamped." * (best - boundary > gfq.PEAK)
+        hint = f"With level = {boundary} and best = {best}, the fidelity at your cut is not ω times the highest."
+        clamped = " That value of best lies beyond the peak, where x is clamped." * (best - boundary > gfq.PEAK)
         expect_close(threshold_cut(boundary, best, omega), cut, hint + clamped, 1e-3, slips)

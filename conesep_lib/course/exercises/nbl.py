@@ -1,4 +1,4 @@
-"""Checks for the exercises of 02_nbl_negative_composition."""
+"""Checks for the exercises of lesson 02."""
 
 import torch
 from torch.nn.functional import softplus
@@ -14,7 +14,12 @@ def check_batch_band(attempt: Attempt) -> None:
         matching = similarity.trace()
         expected = [(similarity.sum() - matching) / (size * (size - 1)), matching / size]
         slips = {"Leave the diagonal out of α₁.": [similarity.mean(), expected[1]], "α₁ comes first.": expected[::-1]}
-        expect_close(attempt(similarity), expected, "α₁ is the mean off the diagonal, and α₂ that on it.", slips=slips)
+        expect_close(
+            attempt(similarity),
+            expected,
+            "α₁ is the mean off the diagonal, and α₂ the mean on the diagonal.",
+            slips=slips,
+        )
 
 
 @check
@@ -25,9 +30,9 @@ def check_balanced_inter_loss(attempt: Attempt) -> None:
         own = softplus(logits.diagonal()).mean()
         others = (softplus(-logits).sum() - softplus(-logits).trace()) / (size * (size - 1))
         slips = {
-            "That still weighs every pair alike.": inter_loss(negative_to_target, tau),
+            "That still gives every pair the same weight.": inter_loss(negative_to_target, tau),
             "Each of the two means should carry half of the weight.": own + others,
-            "The diagonal's sign is −1.": (softplus(-logits.diagonal()).mean() + others) / 2,
+            "On the diagonal, the sign t is −1.": (softplus(-logits.diagonal()).mean() + others) / 2,
         }
         hint = "Compare each of your two means with the terms of L_inter in section 3."
         expect_close(attempt(negative_to_target, tau), (own + others) / 2, hint, slips=slips)
@@ -42,6 +47,8 @@ def check_robust_gradient(attempt: Attempt) -> None:
         slips = {
             "The loss is a mean over B rows.": size * expected,
             "The chain rule leaves a factor of 1/τ.": tau * expected,
+            "Divide by τ for the logits, and by B for the mean over the rows.": size * tau * expected,
         }
         slips |= {"That is the gradient of InfoNCE.": ((given / tau).softmax(1) - torch.eye(size)) / (tau * size)}
-        expect_close(attempt(given, tau), expected, "Each S_ik moves every p_ij of its row.", slips=slips)
+        hint = "Compare your result with autograd's, entry by entry. Each S_ik changes every p_ij of its row."
+        expect_close(attempt(given, tau), expected, hint, slips=slips)
