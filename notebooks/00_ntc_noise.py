@@ -15,20 +15,24 @@
 # ---
 
 # %% [markdown]
-# # 00 · When the training triplets are wrong
+# # 00 · Noisy triplets: what wrong training examples do to a model
 #
-# **The question.** A search model learns from examples that somebody labelled, and some of those labels are wrong.
-# What do the wrong ones do to the model, and can the model itself tell us which they are?
+# A search model learns from labelled examples, and in any large dataset some of the labels are wrong. In this lesson we
+# damage a clean dataset on purpose, train a model on the damaged data, and answer two questions. What do the wrong
+# examples do to the model? And can the model itself tell us which examples are wrong? The answers explain why ConeSep,
+# the method that this course teaches, is built the way it is.
 #
-# **You will be able to** corrupt a dataset on purpose, recognise memorisation in a loss curve, mark a noise detector,
-# and say when a small loss misleads.
+# **You will be able to** add noise to a dataset, recognise memorisation in a loss curve, measure how good a noise
+# detector is, and explain when a small loss is misleading.
 #
-# **It assumes** PyTorch and a contrastive loss, and nothing about retrieval. **It takes** about 30 minutes to read and
-# a minute to run. The first run also downloads two small pretrained networks.
+# **This lesson assumes** that you know PyTorch and the cross-entropy loss. It comes after [the tour](tour.ipynb), which
+# shows the whole method quickly, but we explain everything again from the start. **It takes** about 30 minutes to read
+# and a minute to run. The first run also downloads two small pretrained networks. "The paper" always means the paper
+# that proposed ConeSep, and [the glossary](../docs/glossary.md) lists every symbol.
 #
-# Change any number in capitals, and run again. The folded cells check what the text claims, and tell you which sentence
-# no longer applies. "The paper" is the one that proposed ConeSep, and [the glossary](../docs/glossary.md) has every
-# symbol.
+# **To experiment,** change one of the constants `SIGMA`, `EARLY` or `B`, and run the cells from there on. If a cell
+# would use values that were made with the old constant, it prints an "Out of date" note that names the cells to run
+# again. The folded cells check the text against your results, and tell you if a sentence no longer holds.
 
 # %% tags=["nbval-ignore-output"]
 import math
@@ -48,22 +52,24 @@ from conesep_lib.course.stale_cells import watch_cells
 from conesep_lib.datasets import corruption, wardrobe
 from conesep_lib.methods.infonce import infonce_by_row
 
-watch_cells()  # says so when a cell would use results that your changes have outdated
+watch_cells()  # prints the "Out of date" notes
 experiment = prepare(Config(sigma=0, method="infonce", device="cpu"))  # no noise yet: we will add our own
-dataset, features = experiment.dataset, experiment.features  # pictures and texts, and their vectors (section 3)
+dataset, features = experiment.dataset, experiment.features  # images and texts, and their vectors (section 3)
 
 # %% [markdown]
-# ## 1. Searching with a picture and a few words
+# ## 1. The task: composed image retrieval
 #
-# You are shopping, and you find a shirt that is nearly right. What you want to say is "like this one, but in yellow".
+# Imagine that you are shopping online, and you find a shirt that is nearly right. You would like to tell the search
+# engine: "like this one, but in yellow".
 #
-# That is **composed image retrieval**. A query has two parts: a **reference** image, and a **modification text** that
-# says what should change. The system ranks a collection of images, the **gallery**, and hopes to put the wanted one,
-# the **target**, at the top. Neither half of the query is enough. The text is silent about all that should stay the
-# same, and the picture is silent about what should not.
+# This task is called **composed image retrieval**. A query has two parts: a **reference** image, and a **modification
+# text** that says what should change. The system ranks a collection of images, called the **gallery**, and tries to put
+# the wanted image, the **target**, at the top. The system needs both parts of the query. The image shows everything
+# that should stay the same, and the text says what should be different.
 #
-# A training example is therefore a **triplet**: reference, text, target. We store $N$ of them as an integer tensor of
-# shape $N \times 3$, whose entries point into a list of images and a list of texts.
+# A training example therefore has three parts, and is called a **triplet**: a reference, a text and a target. We store
+# $N$ triplets as an integer tensor of shape $N \times 3$, whose entries are positions in a list of images and a list of
+# texts. Let us look at six of them.
 
 # %%
 clean = dataset.train  # [N, 3]: reference, text, target
@@ -74,41 +80,55 @@ show(
     pictures.triplet_figure(
         dataset,
         clean[rows],
-        "In each triplet, a text leads from the reference (left) to the target (right)",
+        "Six triplets of wardrobe: each text leads from a reference (left) to a target (right)",
         [f"triplet {row}" for row in rows],
     ),
     "00_triplets",
 )
 
 # %% [markdown]
-# This is **wardrobe**, the course's built-in dataset. The garments are product photographs from Fashion-MNIST; the
-# colours, patterns and texts are generated. The images come in sets of six **look-alikes**, garments of similar outline
-# that differ in category, colour or pattern. Each triplet joins two members of a set. Wardrobe is much simpler than the
-# paper's benchmarks, FashionIQ and CIRR, but we know the true category, colour and pattern of every image, so we know
-# that every triplet starts out right.
+# These triplets come from **wardrobe**, the dataset that is built into this course. Its garments are product
+# photographs from Fashion-MNIST, and a program generated their colours, their patterns and the texts. The images come
+# in sets of six **look-alikes**: garments with a similar outline that differ in category, colour or pattern. The
+# reference and the target of a triplet always belong to the same set.
 #
-# ## 2. Noise, by hand
+# Wardrobe is much simpler than FashionIQ and CIRR, the two benchmarks that the paper uses. Its advantage is that we
+# know the true category, colour and pattern of every image, so we can be sure that every triplet starts out correct. We
+# call a correct triplet **clean**.
 #
-# Real triplets are not so tidy. Typically a program picks two images that look related, and a person is paid to
-# describe the difference. People hurry, describe the change backwards, or disagree about where teal ends and blue
-# begins. A model given the same job may mention a pocket that is not there.
+# ## 2. Adding noise to the triplets
 #
-# This differs from noisy labels, where a cat is filed under "dog". Each picture is a good picture and each text a good
-# sentence; what is wrong is the claim that they *belong together*. That is **noisy correspondence**, and with three
-# parts it is **noisy triplet correspondence**, or NTC.
+# Real datasets are less tidy. Typically, a program picks two images that look related, and a person is paid to describe
+# the difference between them. People hurry, describe the change backwards, or disagree about where teal ends and blue
+# begins. When a model writes the descriptions instead, it may mention a pocket that is not there.
 #
-# Nobody knows which triplets of a real dataset are wrong, so researchers add noise of their own and keep a record of
-# it. Choose a **noise ratio** $\sigma$ between 0 and 1. Draw $\lfloor \sigma N \rfloor$ triplets at random and cut them
-# into three equal groups. Shuffle the references within the first group, the texts within the second, and the targets
-# within the third. We call this **mixed noise**.
+# You may have met *noisy labels* in classification, where a photograph of a cat is labelled "dog". Our problem is a
+# little different. Each image is a good image and each text is a good sentence. What is wrong is the claim that they
+# *belong together*. This problem is called **noisy correspondence**, and for triplets it is called **noisy triplet
+# correspondence** (NTC).
 #
-# Our shuffle is a game of pass the parcel. Write $T$ for the tensor of triplets, and $r_0, \dots, r_{n-1}$ for the rows
-# of one group, in random order. In the column $c$ being shuffled, each row takes the entry of the row before it, and
-# the first takes the last's. That gives the noisy tensor $\tilde T$:
+# ### Mixed noise: shuffling references, texts and targets
+#
+# Nobody knows which triplets of a real dataset are wrong, which makes real noise hard to study. So researchers add
+# noise of their own and keep a record of what they changed. The usual recipe, which we call **mixed noise**, has three
+# steps:
+#
+# 1. Choose a **noise ratio** $\sigma$ between 0 and 1. This is the share of the triplets that will be corrupted.
+# 2. Draw $\lfloor \sigma N \rfloor$ triplets at random, and divide them into three equal groups.
+# 3. Shuffle the references within the first group, the texts within the second, and the targets within the third.
+#
+# An ordinary shuffle can leave an item where it was, so we rotate each group instead. Write $T$ for the tensor of
+# triplets, and $r_0, \dots, r_{n-1}$ for the rows of one group, in random order. In the column $c$ that is being
+# shuffled, each row takes the entry of the row before it, and the first row takes the entry of the last. The result is
+# the noisy tensor $\tilde T$:
 #
 # $$
 # \tilde T[r_k, c] = T[r_{(k-1) \bmod n}, c]
 # $$
+#
+# The next cell implements this recipe. Here and throughout the course, we use `assert_close` to confirm that the code
+# in the lesson gives the same result as the course's library, `conesep_lib`. Then we corrupt half of the triplets, and
+# count how many there are of each kind.
 
 
 # %%
@@ -145,61 +165,68 @@ def assert_same_noise(ours, theirs):
 for sigma in (0, 0.1238, 0.29, 0.5, 1):  # both extremes, and ratios that need rounding
     assert_same_noise(mixed_noise(clean, sigma, seeded()), noise.mixed_noise(clean, sigma, seeded()))
 
-SIGMA = 0.5
+SIGMA = 0.5  # the noise ratio
 assert 0.01 <= SIGMA <= 0.99, "The lesson needs both clean and wrong triplets: choose SIGMA from 0.01 to 0.99."
 mixed, mixed_record = mixed_noise(clean, SIGMA, seeded())
 print({kind: int(mixed_record.of_kind(kind).sum()) for kind in noise.KINDS})
 
+# %% jupyter={"source_hidden": true} tags=["hide-input"]
+# Checks on the text below
+with finding("The count of wrong texts falls just short of a thousand"):
+    assert 950 < mixed_record.of_kind("text").sum() < 1000
+
 # %% [markdown]
-# Our lines match `noise.mixed_noise` in the course's library. The count of wrong texts falls just short of a thousand
-# because texts repeat: a triplet that hands over "is plain" and receives "is plain" has not changed, so it is recorded
-# as clean.
+# The count of wrong texts falls just short of a thousand, because the same text occurs in many triplets. A triplet that
+# hands over "is plain" and receives "is plain" has not changed, so we record it as clean.
 #
-# The **record** of each triplet's kind is our answer sheet. It colours our plots and marks our attempts to detect
-# noise, but no model trains on it. Here is one triplet of each kind.
+# `mixed_record` is our **noise record**: it stores whether each triplet is clean, and if not, which part is wrong. We
+# use the record to colour our plots and to evaluate our noise detectors. No model ever sees it during training. Here is
+# one triplet of each kind.
 
 # %%
-one_of_each = torch.stack([mixed_record.of_kind(kind).nonzero()[int(400 * SIGMA), 0] for kind in noise.KINDS])
+rows_by_kind = [mixed_record.of_kind(kind).nonzero()[:, 0] for kind in noise.KINDS]
+one_of_each = torch.stack([of_kind[200 % len(of_kind)] for of_kind in rows_by_kind])  # any row of each kind will do
 show(
     noise_plots.kinds_figure(
         dataset,
         mixed,
         mixed_record,
         one_of_each,
-        "Three ways to be wrong, and each leaves two parts that belong together",
+        "A clean triplet of wardrobe, and the three kinds of wrong triplet",
     ),
     "00_kinds",
 )
 
-# %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("The count of wrong texts falls just short of a thousand"):
-    assert 950 < mixed_record.of_kind("text").sum() < 1000
-
 # %% [markdown]
-# A wrong triplet is never wholly wrong. With a **wrong reference**, the text still describes the target. With a **wrong
-# target**, the text is still a sensible request about the reference. These two are **partial matches**: the text fits
-# one of the images, but the images are strangers to each other. With a **wrong text** it is the other way round. The
-# two images are still look-alikes, and only the words are out of place.
+# Notice that only one part of a wrong triplet has been replaced, so the other two parts still belong together.
 #
-# ### Hard noise
+# - With a **wrong reference**, the text still describes the target.
+# - With a **wrong target**, the text is still a sensible request about the reference.
+# - With a **wrong text**, the two images are still look-alikes, and only the words are out of place.
 #
-# That last kind is the one to fear. If the reference and the target are nearly the same picture, a model can get from
-# one to the other without reading the text, and so may never notice that the text is false. The paper calls a wrong
-# text between two very similar images **hard noise**. It is also a natural mistake: the smaller the difference between
-# two pictures, the easier it is to describe one that is not there.
+# The first two kinds are called **partial matches**, because the text fits one of the two images while the images are
+# unrelated to each other.
 #
-# To study it on its own, we spend the whole of $\sigma$ on texts, starting with the most alike pairs. We judge likeness
-# on 16 × 16 thumbnails, so that it depends on no neural network. If $u_i$ and $v_i$ hold the
-# $M = 16 \times 16 \times 3$ colour values of triplet $i$'s reference and target, scaled to lie between 0 and 1, then
+# ### Hard noise: a wrong text between two similar images
+#
+# A wrong text is the most dangerous kind of noise. If the reference and the target are nearly the same image, a model
+# can find the target without reading the text, and so the model may never notice that the text is false. The paper
+# calls a wrong text between two very similar images **hard noise**. It is also a natural mistake for a person to make:
+# the smaller the difference between two images, the easier it is to describe a difference that is not there.
+#
+# To study hard noise by itself, we make a second noisy training set. This time we shuffle only texts, and we choose the
+# $\lfloor \sigma N \rfloor$ triplets whose two images are most alike. We measure likeness on 16 × 16 thumbnails, so
+# that the choice does not depend on any neural network. Let $u_i$ and $v_i$ hold the $M = 16 \times 16 \times 3$ colour
+# values of triplet $i$'s reference and target, scaled to lie between 0 and 1. The likeness is their mean squared
+# difference, with a minus sign so that similar images score high:
 #
 # $$
 # \mathrm{likeness}_i = -\frac{1}{M} \sum_{m=1}^{M} (u_{im} - v_{im})^2
 # $$
 
 # %%
-small = [dataset.images.open(i).resize((16, 16), Resampling.BICUBIC) for i in range(clean[:, [0, 2]].max() + 1)]
-thumbnails = torch.tensor(np.stack(small)).flatten(1).double() / 255  # [images, M]
+resized = [dataset.images.open(i).resize((16, 16), Resampling.BICUBIC) for i in range(clean[:, [0, 2]].max() + 1)]
+thumbnails = torch.tensor(np.stack(resized)).flatten(1).double() / 255  # [images, M]
 likeness = -(thumbnails[clean[:, 0]] - thumbnails[clean[:, 2]]).square().mean(1)  # [N]
 
 assert_close(likeness[::5], corruption.likeness(dataset.images, clean[::5]))
@@ -216,22 +243,27 @@ for level in (0, 0.1238, 0.29, 0.5, 1):
 hard, hard_record = hard_noise(clean, SIGMA, likeness, seeded())
 
 # %% [markdown]
-# ### Browse the damage
+# ### Try it: browse the noisy training set
 #
-# Each page of this browser shows six fixed rows of the training set. Slide $\sigma$ from 0 to 1 and watch them go bad.
-# Then choose hard noise and slide again: the pairs that look most alike are the first to lose their texts. (On GitHub
-# you see a still picture. The controls appear when you run the notebook.)
+# Each page of the browser below shows six fixed rows of the training set. Move the $\sigma$ slider from 0 to 1, and
+# watch the rows become wrong one after another. Then choose hard noise and move the slider again: the triplets whose
+# images look most alike are the first to get a wrong text. (On GitHub you see a still image. The controls appear when
+# you run the notebook.)
 
 # %%
 noise_plots.NoiseBrowser(dataset, likeness).show("00_browser")
 
 # %% [markdown]
-# ### Spot the wrong triplet
+# ### Try it: spot the wrong triplet
 #
-# Before we ask a model to find the noise, try it yourself. A fair puzzle needs one precaution, because a shuffled
-# triplet can still work by luck. "Is blue" may be replaced by "comes in blue", and a text that names a new category,
-# colour and pattern leads to its target from any reference. With wardrobe's known attributes we can test for that:
-# apply the change that the text asks for to the reference, and see whether the result matches the target.
+# Before we ask a model to find the noise, try to find it yourself. Each puzzle below shows three clean triplets and one
+# wrong triplet.
+#
+# A fair puzzle needs one precaution, because a shuffled triplet can still be correct by luck. For example, "is blue"
+# may be replaced by "comes in blue". And a text that names a new category, a new colour and a new pattern leads to its
+# target from any reference. Since we know the attributes of every image, we can find these lucky triplets and leave
+# them out of the puzzles. We apply the change that the text asks for to the reference, and test whether the result
+# matches the target.
 
 # %%
 looks = wardrobe.looks()  # each image's true category, colour and pattern
@@ -240,6 +272,7 @@ asks_for = {  # each text's change, such as {"colour": "blue"}, read off a clean
     for reference, text, target in clean.tolist()
 }
 works = torch.tensor([looks[r]._replace(**asks_for[text]) == looks[t] for r, text, t in mixed.tolist()])
+assert works[mixed_record.is_clean].all()  # every clean triplet must pass this test
 lucky = works[~mixed_record.is_clean]
 print(f"{int(lucky.sum())} of the {len(lucky)} shuffled triplets work by luck. The puzzles leave them out.")
 
@@ -247,15 +280,16 @@ game = noise_plots.SpotTheWrongTriplet(dataset, mixed, mixed_record, visibly_wro
 game.show("00_spot_the_wrong_triplet")
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("a shuffled triplet can still work by luck"):
-    assert works[mixed_record.is_clean].all() and lucky.float().mean() < 0.1
+# Checks on the text below
+with finding("Only a small share of the shuffled triplets work by luck"):
+    assert lucky.float().mean() < 0.1
 with finding("the answer to puzzle 1"):
     assert game.answer(puzzle=1) == ("D", "text")
 
 # %% [markdown]
-# Play a few rounds, and notice *how* you find them. A wrong image usually jumps out before you have read a word. A
-# wrong text makes you check all four texts against their pictures.
+# Only a small share of the shuffled triplets work by luck, so nearly all of our noise is real. Play a few rounds, and
+# notice *how* you find the wrong triplet. You can usually see a wrong image before you have read a word. To find a
+# wrong text, you have to check all four texts against their images. We will see that a model has the same difficulty.
 #
 # <details><summary>Without the buttons: the answer to puzzle 1</summary>
 #
@@ -263,43 +297,58 @@ with finding("the answer to puzzle 1"):
 #
 # </details>
 #
-# ## 3. A model, and a loss for each triplet
+# ## 3. The model and its contrastive loss, InfoNCE
 #
-# A frozen **backbone** turns each image and each text into a vector of features; ours is a ResNet-18 for images and
-# MiniLM for texts, where the paper uses the far larger BLIP-2. On top sits a small trainable **composer**, which gives
-# two unit vectors for each triplet: $F_c$, the **composed query**, made from the reference and the text, and $F_t$,
-# made from the target. To search, we rank the gallery by the cosine $s$ between the query's $F_c$ and each image's
-# $F_t$.
+# Our model has two parts.
 #
-# Training is contrastive. In a batch of $B$ triplets, each query must pick its own target out of the $B$ on offer. With
-# a temperature $\tau = 0.07$ to sharpen the softmax, the **InfoNCE** loss of triplet $i$ is
+# - The **backbone** is pretrained and frozen. It turns each image and each text into a vector of *features*. We use the
+#   backbone that the course calls `small`: ResNet-18 for images and MiniLM for texts. The paper uses BLIP-2, which is
+#   far larger.
+# - The **composer** is a small network on top of those features, and it is the only part that we train. For each
+#   triplet it produces two vectors of unit length. The **composed query** $F_c$ is made from the reference and the
+#   text, and the target vector $F_t$ is made from the target image.
+#
+# To search, we compute $F_t$ for every image in the gallery, and rank the images by their cosine similarity $s$ with
+# the query's $F_c$.
+#
+# We train the composer with a *contrastive loss*, which turns retrieval into classification. In a batch of $B$
+# triplets, each query has to pick its own target from among the $B$ targets of the batch. We compute the similarity
+# $S_{ij}$ of every query $i$ with every target $j$, divide by a *temperature* $\tau = 0.07$ to magnify the differences,
+# and take a softmax over each row. The loss of triplet $i$ is the cross-entropy for its own target. This loss is called
+# **InfoNCE**:
 #
 # $$
 # S_{ij} = s(F_{c,i}, F_{t,j}), \qquad p_{ij} = \frac{\exp(S_{ij} / \tau)}{\sum_k \exp(S_{ik} / \tau)}, \qquad \ell_i = -\log p_{ii}
 # $$
 
 # %%
-TAU = experiment.config.tau
+tau = experiment.config.tau
 
 
 def infonce(Fc, Ft):
     S = Fc @ Ft.T  # [B, B]: cosines, since the vectors have unit length
-    p = (S / TAU).softmax(dim=1)
+    p = (S / tau).softmax(dim=1)
     return -p.diagonal().log()  # [B]
 
 
 untrained, batch = experiment.trainer().composer, experiment.data.batch(torch.arange(128))
 Fc, Ft = untrained.query(batch.reference, batch.text), untrained.target(batch.target)
-assert_close(infonce(Fc, Ft), infonce_by_row(Fc @ Ft.T, TAU))
+assert_close(infonce(Fc, Ft), infonce_by_row(Fc @ Ft.T, tau))
 
 # %% [markdown]
-# A model that guesses blindly has $p_{ii} = 1/B$, and so a loss of $\log B$, a little under 5 for our batches. A loss
-# near 0 means that it is sure of the labelled target, right or wrong.
+# Two values of this loss are worth remembering. A model that guesses blindly has $p_{ii} = 1/B$, so its loss is
+# $\log B$, which is a little under 5 for our batches. A loss near 0 means that the model is sure of the labelled
+# target, whether or not the label is right.
 #
-# First we train for 20 epochs on the clean triplets, and test on queries about garments that it has never seen.
-# **Recall at K**, or R@K, is the percentage of queries whose target is among the first K results, with the reference
-# itself left out. Wardrobe's **score** is the mean of two recalls: R@5 in the whole gallery of 1,980 images, and R@1
-# among the reference's five look-alikes. Evaluation data is always clean, whatever we do to the training set.
+# ### Training on clean data, and how we score a model
+#
+# To know what noise costs, we first need to see how well the model does without noise. We train it for 20 epochs on the
+# clean triplets, and evaluate it on queries about garments that it has never seen. The evaluation data is always clean,
+# whatever we do to the training set.
+#
+# The standard measure in retrieval is **recall at K**, written R@K: the percentage of queries whose target is among the
+# first K results. The query's own reference is left out of the ranking. On wardrobe, a model's **score** is the mean of
+# two recalls: R@5 in the whole gallery of 1,980 images, and R@1 among the reference's five look-alikes.
 
 # %% tags=["nbval-ignore-output"]
 trained = experiment.trainer().fit().composer
@@ -314,27 +363,41 @@ for category in ("dress", "bag", "ankle boot"):  # the first query about each
     found = best[query].tolist()
     also_fit = [image for image in found if looks[image] == looks[target]]
     rankings.append(pictures.Ranking("", reference, dataset.texts[text], found, target, also_fit))
-show(pictures.ranking_figure(dataset, rankings, "Trained on clean triplets, the model follows the text"), "00_search")
+show(
+    pictures.ranking_figure(
+        dataset,
+        rankings,
+        "Trained on clean triplets, the model follows the text\nwardrobe, small backbone, after epoch 20",
+    ),
+    "00_search",
+)
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("That is one reason why no model scores 100."):
+# Checks on the text below
+with finding("Trained on clean triplets, the model scores above 70"):
     assert clean_score > 70
 
 # %% [markdown]
-# A blue frame marks the labelled target. An amber frame marks another image with just the same category, colour and
-# pattern, which would please the shopper equally but earns no credit. That is one reason why no model scores 100.
+# Trained on clean triplets, the model scores above 70. Each row of the figure shows a query and its five best results.
+# A blue frame marks the labelled target. An amber frame marks a different image that has the same category, colour and
+# pattern as the target. Such an image would please the shopper just as much, but it earns no credit, which is one
+# reason why no model scores 100.
 #
-# ## 4. First it learns, then it memorises
+# ## 4. Memorisation: training on noisy triplets
 #
-# Now we train the same model, from the same starting weights, on our mixed noise, in which half of the triplets are
-# wrong. After every epoch we stop and measure $\ell_i$ for each training triplet. A loss depends on which other targets
-# share the batch, so we measure in the same batches every time, with dropout off.
+# Now we train the same model, from the same starting weights, on the training set with mixed noise. We want to see how
+# the model treats clean and wrong triplets as training goes on, so after every epoch we measure the loss $\ell_i$ of
+# each training triplet, and also the score.
+#
+# A triplet's loss depends on which other targets are in its batch. To make the epochs comparable, we always measure in
+# the same fixed batches, with dropout switched off.
 
 # %% tags=["nbval-ignore-output"]
-EARLY = 3  # epochs, from 1 to 5: when we shall ask the losses which triplets are clean
-B = 125  # close to the training batch of 128, and it divides N
-fixed_batches = torch.randperm(N, generator=seeded()).view(-1, B)
+EARLY = 3  # the epoch after which we will use the losses to find the clean triplets
+B = 125  # the size of the batches in which we measure, close to the training batch of 128
+assert EARLY in range(1, 21), "We train for 20 epochs: choose EARLY from 1 to 20."
+assert B in range(2, N + 1), f"A batch needs at least two triplets: choose B from 2 to {N}."
+fixed_batches = torch.randperm(N, generator=seeded()).tensor_split(N // B)  # a little over B, if B does not divide N
 
 
 @torch.no_grad()
@@ -358,7 +421,7 @@ mixed_losses, scores = torch.empty(20, N), []
 for epoch in range(20):
     mixed_losses[epoch] = train_and_measure(mixed_trainer)
     scores.append(experiment.evaluate(mixed_trainer.composer).score)
-print(f"Score after training on mixed noise: {scores[-1]:.1f}")
+print(f"Score after training on mixed noise: {scores[-1]:.1f} ({scores[-1] - clean_score:+.1f} against clean triplets)")
 
 show(
     noise_plots.memorisation_figure(
@@ -367,54 +430,65 @@ show(
         scores,
         clean_score,
         B,
-        "The clean triplets are learned first; the wrong ones are then memorised, to no purpose",
+        f"The model learns the clean triplets first, and then memorises the wrong ones\n"
+        f"wardrobe, small backbone, mixed noise at σ = {SIGMA}",
     ),
     "00_memorisation",
 )
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("In the first few epochs the loss of the clean triplets drops quickly."):
+# Checks on the text below
+with finding("In the first few epochs, the loss of the clean triplets drops quickly"):
     mean_loss = {kind: mixed_losses[:, mixed_record.of_kind(kind)].mean(1) for kind in noise.KINDS}
-    for kind in noise.KINDS[1:]:
-        assert mean_loss[kind][EARLY - 1] > mean_loss["clean"][EARLY - 1] + 0.7  # clean ones first
-        assert mean_loss[kind][-1] < mean_loss[kind][EARLY - 1] / 2  # then all the rest
-with finding("Those with a wrong target are for a while worse than a blind guess"):
+    assert all(mean_loss[kind][EARLY - 1] > mean_loss["clean"][EARLY - 1] + 0.7 for kind in noise.KINDS[1:])
+with finding("the triplets with a wrong target even have a higher loss than a blind guess"):
     assert mean_loss["target"][EARLY - 1] > math.log(B)
-with finding("the score on unseen queries gains little or nothing, and it ends far below that of the clean model"):
-    assert scores[-1] < scores[9] + 5 and scores[-1] < clean_score - 20
+with finding("the losses of all three kinds of wrong triplet come down too"):
+    assert all(mean_loss[kind][-1] < mean_loss[kind][EARLY - 1] / 2 for kind in noise.KINDS[1:])
+with finding("the score on unseen queries improves little or not at all"):
+    assert scores[-1] < scores[9] + 5
+with finding("more than 20 points below the model that was trained on clean triplets"):
+    assert scores[-1] < clean_score - 20
 
 # %% [markdown]
-# Read the left panel from left to right. In the first few epochs the loss of the clean triplets drops quickly. They
-# agree with one another: every true "is red" pushes the weights the same way, so their gradients add up. The wrong
-# triplets each pull in a direction of their own, so their losses lag behind. Those with a wrong target are for a while
-# *worse* than a blind guess: the model has learned enough to disagree with its labels.
+# The left panel shows the mean loss of each kind of training triplet. Training has two phases.
 #
-# It does not last. Once the clean triplets have little loss left, most of the gradient comes from the wrong ones, and
-# their curves come down too. No rule leads from a reference and a text to a target drawn at random, so the model can
-# only be storing these triplets one by one. This is **memorisation**.
+# **First the model learns.** In the first few epochs, the loss of the clean triplets drops quickly, while the loss of
+# the wrong triplets stays high. The reason is that clean triplets agree with one another. Every true "is red" pushes
+# the weights in the same direction, so their gradients add up. Each wrong triplet pushes in a direction of its own, so
+# those gradients mostly cancel. For a while, the triplets with a wrong target even have a higher loss than a blind
+# guess would give. The model has learned enough to disagree with its labels.
 #
-# The right panel shows what it is worth. Through the second half of training the loss keeps falling while the score on
-# unseen queries gains little or nothing, and it ends far below that of the clean model. That gap mixes two costs, which
-# we have not separated: having half as many good examples, and learning from bad ones. This course is about the second.
+# **Then the model memorises.** Once the clean triplets have little loss left, most of the gradient comes from the wrong
+# triplets, and the losses of all three kinds of wrong triplet come down too. No rule leads from a reference and a text
+# to a target that was drawn at random, so the model can only be storing these triplets one by one. This is called
+# **memorisation**.
 #
-# ## 5. The small-loss hypothesis
+# The right panel shows that memorising is of no use. In the second half of training the loss keeps falling, but the
+# score on unseen queries improves little or not at all. In this run, which is one seed, the model ends more than 20
+# points below the model that was trained on clean triplets. That gap has two causes, which we have not separated here:
+# the model has only half as many good examples, and it also learns from bad examples. This course is about the second
+# cause.
 #
-# The order of learning suggests a remedy. Train briefly, look at each example's loss, and trust the ones whose loss is
-# small. The belief that *early in training, a small loss means a clean example* is the **small-loss hypothesis**, and a
-# great many methods for noisy labels and noisy correspondence rest on it. They differ mostly in where they draw the
-# line between small and large.
+# ## 5. Finding wrong triplets by their loss: the small-loss hypothesis
 #
-# We can mark the hypothesis without drawing any line. Pick one clean triplet and one wrong triplet at random, and ask
-# how often the clean one has the smaller loss. This is the **AUROC** (area under the receiver operating characteristic
-# curve), which we compute for each kind of noise. With $\mathcal C$ the clean triplets and $\mathcal W$ the wrong ones,
-# and brackets that are 1 when true and 0 when false,
+# The order in which the model learns suggests a remedy. We could train for a few epochs, look at the loss of each
+# example, and from then on trust only the examples whose loss is small. The assumption behind this remedy is called the
+# **small-loss hypothesis**: *early in training, an example with a small loss is probably clean*. Many methods for noisy
+# labels and noisy correspondence rely on it. They differ mostly in where they put the threshold between a small loss
+# and a large one.
+#
+# We can test the hypothesis without choosing a threshold. Pick one clean triplet and one wrong triplet at random, and
+# ask how often the clean triplet has the smaller loss. This probability is called the **AUROC** (the area under the
+# receiver operating characteristic curve). Let $\mathcal C$ be the set of clean triplets and $\mathcal W$ the set of
+# wrong ones, and let a square bracket be 1 when its condition is true and 0 otherwise. A tie counts as one half:
 #
 # $$
 # \mathrm{AUROC} = \frac{1}{|\mathcal C| |\mathcal W|} \sum_{i \in \mathcal C} \sum_{j \in \mathcal W} \left( [\ell_i \lt \ell_j] + \frac{1}{2} [\ell_i = \ell_j] \right)
 # $$
 #
-# An AUROC of 1 is a perfect detector, 0.5 is a coin toss, and less than 0.5 prefers the wrong triplets.
+# A perfect detector has an AUROC of 1, and a coin toss has 0.5. Below 0.5, the detector trusts the wrong triplets more
+# than the clean ones. We compute the AUROC after every epoch, separately for each kind of noise.
 
 
 # %% tags=["nbval-ignore-output"]
@@ -436,7 +510,8 @@ show(
         mixed_record,
         aurocs,
         [EARLY, 20],
-        "Early on, a small loss is good evidence of a clean triplet; then the evidence fades",
+        f"A small loss identifies clean triplets well early in training, and less well later\n"
+        f"wardrobe, small backbone, mixed noise at σ = {SIGMA}",
     ),
     "00_small_loss",
 )
@@ -444,32 +519,40 @@ show(
 early = {kind: curve[EARLY - 1] for kind, curve in aurocs.items()}
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("the loss finds them almost perfectly"):
-    assert early["target"] > 0.93 and 0.75 < early["text"] < early["target"] - 0.06
-with finding("these two get smaller losses and are harder to find"):
-    assert 0.75 < early["reference"] < early["target"] - 0.06
+# Checks on the text below
+with finding("the loss finds the wrong targets almost perfectly"):
+    assert early["target"] > 0.93
 with finding("every AUROC has fallen from its peak"):
     assert all(curve[-1] < max(curve) - 0.02 for curve in aurocs.values())
+with finding("these two kinds have smaller losses and are harder to find"):
+    assert all(0.75 < early[kind] < early["target"] - 0.06 for kind in ("reference", "text"))
 
 # %% [markdown]
-# The hypothesis has much truth in it. After three epochs the wrong targets stand well apart from the clean triplets,
-# and the loss finds them almost perfectly. But two cracks are showing.
+# The first two panels are histograms of the loss, early in training and at the end. The third panel shows the AUROC
+# after each epoch. The hypothesis is largely right: early in training, the histogram of the wrong targets is well apart
+# from the histogram of the clean triplets, and the loss finds the wrong targets almost perfectly. But the figure also
+# shows two weaknesses.
 #
-# The first is **timing**. By the last epoch every kind has crowded towards zero, and every AUROC has fallen from its
-# peak. The evidence is there for a while, and then the model's own training wears it away.
+# **The timing matters.** By the last epoch the model has memorised the wrong triplets, so every kind of triplet has a
+# loss near zero, and every AUROC has fallen from its peak. The loss is a good detector only for a while.
 #
-# The second is **the kind of noise**. A wrong target has nothing to do with either half of its query. With a wrong
-# reference or a wrong text, the other half still points towards the target, so these two get smaller losses and are
-# harder to find. And those texts were shuffled among triplets picked at random. What happens under hard noise, with the
-# same $\sigma$? We train a fresh model for five epochs, about when the AUROCs under mixed noise were highest.
+# **The kind of noise matters.** A wrong target has nothing to do with either part of its query, so its loss is large.
+# When the reference or the text is wrong, the other part of the query still points towards the target. So these two
+# kinds have smaller losses and are harder to find.
+#
+# ### The small-loss hypothesis under hard noise
+#
+# In mixed noise, the triplets that got a wrong text were picked at random. Under hard noise they are the triplets with
+# the most similar images, so we expect the loss to do worse. To find out, we train a fresh model on the hard noise,
+# with the same $\sigma$. We stop after five epochs, which is about when the AUROCs under mixed noise were highest.
 
 # %% tags=["nbval-ignore-output"]
 hard_trainer = experiment.trainer(TrainingSet(features, hard))
-hard_losses = torch.stack([train_and_measure(hard_trainer) for _ in range(5)])
+hard_losses = torch.stack([train_and_measure(hard_trainer) for _ in range(max(5, EARLY))])
 hard_aurocs = [auroc(losses, hard_record, "text") for losses in hard_losses]
-print(f"AUROC after epoch {EARLY}: {early['text']:.2f} for the wrong texts of mixed noise, ", end="")
-print(f"{hard_aurocs[EARLY - 1]:.2f} for hard noise")
+print(f"AUROC for wrong texts after epoch {EARLY}")
+print(f"  under mixed noise: {early['text']:.2f}")
+print(f"  under hard noise:  {hard_aurocs[EARLY - 1]:.2f} ({hard_aurocs[EARLY - 1] - early['text']:+.2f})")
 
 show(
     noise_plots.small_loss_figure(
@@ -477,42 +560,55 @@ show(
         hard_record,
         {"text": hard_aurocs},
         [1, EARLY],
-        "Under hard noise, wrong triplets' losses fall almost as fast as clean ones'",
+        f"Under hard noise, wrong and clean triplets have similar losses\n"
+        f"wardrobe, small backbone, hard noise at σ = {SIGMA}",
     ),
     "00_hard_noise",
 )
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("it is well below that for the wrong texts of mixed noise"):
+# Checks on the text below
+with finding("it is well below the AUROC for the wrong texts of mixed noise"):
     assert hard_aurocs[EARLY - 1] < early["text"] - 0.08 and max(hard_aurocs) < 0.8
 
 # %% [markdown]
-# The two histograms now overlap for most of their width. The AUROC beats a coin toss and is still rising when we stop,
-# but in these early epochs it is well below that for the wrong texts of mixed noise. Wherever we drew the line, we
-# would keep many wrong triplets or throw away many clean ones. Worse, the model would go on to train on the wrong ones
-# that we kept, which would lower their loss further and confirm our mistake.
+# The histograms of the clean and the wrong triplets now overlap for most of their width. The AUROC is above 0.5, and it
+# is still rising when we stop. But in these early epochs it is well below the AUROC for the wrong texts of mixed noise
+# (the difference printed above is from one seed).
 #
-# ## 6. Why: the images drown out the text
+# Wherever we put a threshold on these losses, we would either keep many wrong triplets or throw away many clean ones.
+# Worse, the model would go on to train on the wrong triplets that we kept. Their losses would fall further, and we
+# would become even more sure that they are clean.
 #
-# How can a triplet with a false text have a small loss so soon? Our suspicion is that the model does not need the text
-# to find these targets, and we can test it by taking the text away from the model that we have just trained. We
-# **blank** it by giving every query the same text features, the mean over the training texts, which says nothing about
-# any one triplet. Call the resulting loss $\ell_i^{\mathrm{blank}}$. Triplet $i$'s **gain** is the loss that its text
-# saves:
+# ## 6. Why hard noise has a small loss: modality suppression
+#
+# How can a triplet with a false text have a small loss so early in training? We suspect that the model does not need
+# the text to find these targets. We can test this suspicion by taking the text away from the model that we have just
+# trained on hard noise.
+#
+# To take the text away, we **blank** it: every query gets the same text features, the mean over all the training texts,
+# which says nothing about any particular triplet. Call the loss with a blank text $\ell_i^{\mathrm{blank}}$. The
+# **gain** of triplet $i$ is the amount by which its own text lowers its loss:
 #
 # $$
 # g_i = \ell_i^{\mathrm{blank}} - \ell_i
 # $$
+#
+# If the model relies on a triplet's text, the gain is large. If the model finds the target from the reference image
+# alone, the gain is near zero.
 
 
 # %% tags=["nbval-ignore-output"]
 @torch.no_grad()
 def blanked_losses(trainer):
     composer, texts = trainer.composer, features.texts[trainer.data.triplets[:, 1]]
-    blank = composer.embed_text(texts).mean(0).expand(B, -1, -1)  # [B, 1, width]: the mean text, B times
-    # composer.query is embed_text followed by compose, whose [:, 0] is Fc. We swap in the blank between the two.
-    return every_loss(trainer.data, lambda reference, _: composer.compose(reference, blank)[:, 0], composer.target)
+    blank = composer.embed_text(texts).mean(0)  # [1, width]: the mean text
+
+    def query_without_text(reference, _):
+        # composer.query is embed_text followed by compose, whose [:, 0] is Fc. We swap in the blank between the two.
+        return composer.compose(reference, blank.expand(len(reference), -1, -1))[:, 0]
+
+    return every_loss(trainer.data, query_without_text, composer.target)
 
 
 with_text, blanked = hard_losses[-1], blanked_losses(hard_trainer)
@@ -524,77 +620,106 @@ show(
         blanked,
         hard_record,
         B,
-        "Hard noise owes its small loss to the images: blanking the text barely changes it",
+        f"Blanking the text raises the loss of clean triplets, but not of hard noise\n"
+        f"wardrobe, small backbone, hard noise at σ = {SIGMA}, after epoch {len(hard_losses)}",
     ),
     "00_modality_suppression",
 )
 
-by_loss, by_gain = hard_aurocs[-1], auroc(-gain, hard_record, "text")  # minus: a large gain suggests clean
-print(f"AUROC of a small loss: {by_loss:.2f}. Of a large gain from the text: {by_gain:.2f}.")
+# %% jupyter={"source_hidden": true} tags=["hide-input"]
+# Checks on the text below
+with finding("Without its text, a clean triplet has a much higher loss"):
+    assert gain[hard_record.is_clean].mean() > 1.5
+with finding("The loss of a hard-noise triplet hardly changes"):
+    assert abs(gain[~hard_record.is_clean].mean()) < 0.6
+with finding("stays far below the loss of a blind guess"):
+    assert blanked[~hard_record.is_clean].mean() < math.log(B) / 2
 
+# %% [markdown]
+# The left panel confirms our suspicion. Without its text, a clean triplet has a much higher loss, even higher than that
+# of the wrong triplets. This makes sense: in this training set the clean triplets are those whose images are less
+# alike, so the model needs the words to find their targets.
+#
+# The loss of a hard-noise triplet hardly changes when we blank its text, and stays far below the loss of a blind guess.
+# The model gets this small loss from the images alone. In a batch of unrelated garments, the target is simply the one
+# garment that looks like the reference.
+#
+# The paper calls this effect **modality suppression**. A *modality* is a kind of input, here images or text. Two
+# look-alike images agree in a thousand details, the false text disagrees in one or two, and a single similarity adds
+# all of these up, so the images outweigh the text. A small loss therefore tells us that the target was easy to find. It
+# does not tell us that the text was true.
+#
+# ### Can the gain from the text detect noise?
+#
+# In the right panel above, the gains of the clean and the wrong triplets overlap only a little. So let us try the gain
+# as a noise detector, and compare its AUROC with the AUROC of the loss. We also try it on the model that was trained on
+# mixed noise.
+
+# %% tags=["nbval-ignore-output"]
+by_loss, by_gain = hard_aurocs[-1], auroc(-gain, hard_record, "text")  # minus, because a large gain suggests clean
+print(f"Hard noise, after epoch {len(hard_losses)}")
+print(f"  AUROC of the loss: {by_loss:.2f}")
+print(f"  AUROC of the gain: {by_gain:.2f} ({by_gain - by_loss:+.2f})")
 
 mixed_gain = blanked_losses(mixed_trainer) - mixed_losses[-1]
-blind_spot = auroc(-mixed_gain, mixed_record, "reference")
-print(f"Under mixed noise, after epoch {len(mixed_losses)}, the gain's AUROC for its worst kind: {blind_spot:.2f}.")
+blind_spot = min(auroc(-mixed_gain, mixed_record, kind) for kind in noise.KINDS[1:])
+print(f"Mixed noise, after epoch {len(mixed_losses)}")
+print(f"  AUROC of the gain, for the kind of noise that it finds least well: {blind_spot:.2f}")
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("A hard-noise triplet hardly notices."):
-    is_clean = hard_record.is_clean
-    assert gain[is_clean].mean() > 1.5 and abs(gain[~is_clean].mean()) < 0.6
-with finding("separates these triplets much better than the loss does"):
-    assert blanked[~is_clean].mean() < math.log(B) / 2 and by_gain > by_loss + 0.1
-with finding("under mixed noise it is worse than a coin toss for one of the three kinds"):
+# Checks on the text below
+with finding("the gain separates clean from wrong triplets much better than the loss does"):
+    assert by_gain > by_loss + 0.1
+with finding("the gain is worse than a coin toss for one of the three kinds"):
     assert blind_spot < 0.5
 
 # %% [markdown]
-# Without its text, a clean triplet's loss leaps up, even above that of hard noise: the clean pairs are the less alike
-# half, so they need the words. A hard-noise triplet hardly notices. Its loss stays far below a blind guess on the
-# strength of the images alone, because in a batch of unrelated garments its target is simply the one that looks like
-# the reference.
+# Under hard noise, and on this one seed, the gain separates clean from wrong triplets much better than the loss does,
+# because the gain asks specifically about the text. But it is not a general solution. Under mixed noise, the gain is
+# worse than a coin toss for one of the three kinds of noise, and exercise 3 asks you to work out which. This detector
+# is our own observation, and is not part of ConeSep.
 #
-# The paper calls this **modality suppression**. A *modality* is a kind of input, here images or text. Two look-alike
-# pictures agree in a thousand details, the text disagrees in one or two, and a single similarity adds them all up. So
-# a small loss tells us that the target was easy to find. It does not tell us that the text was true.
+# Keep in mind that we built hard noise to be hard. The most alike pairs all got a wrong text and the other pairs never
+# did, so likeness alone would give our noise away, and the gain may owe some of its success to that. Our experiment
+# supports the paper's explanation of *why* a small loss can mislead. It does not measure how often this happens in
+# FashionIQ or CIRR.
 #
-# The right panel hints at a cure. The gain $g_i$ asks about the text in particular, and separates these triplets much
-# better than the loss does (the first two AUROCs are for epoch 5). It is no cure-all: under mixed noise it is worse than
-# a coin toss for one of the three kinds. This is our own observation and no part of ConeSep; exercise 3 follows it up.
+# ## 7. The three challenges that ConeSep addresses
 #
-# We built hard noise to be hard: the most alike pairs are all shuffled and the others never are, so likeness alone
-# would give our noise away, and the gain may owe some of its success to that. The experiment supports the paper's
-# account of *why* a small loss misleads. It does not measure how often that happens in FashionIQ or CIRR.
+# The paper names three obstacles to learning from noisy triplets, and ConeSep has one module for each. You have just
+# measured the first obstacle. The other two appear as soon as we ask what to *do* with a triplet that we believe to be
+# wrong.
 #
-# ## 7. The paper's three challenges
+# 1. **Modality suppression.** Similar images hide a false text, so a small loss makes hard noise look clean. ConeSep's
+#    answer is *Geometric Fidelity Quantization* (GFQ), which scores each triplet by comparing its similarity with the
+#    similarity that random inputs would get. [Lesson 01](01_gfq_geometry.ipynb) builds GFQ, and measures how much hard
+#    noise still gets through.
+# 2. **Negative anchor deficiency.** Dropping a wrong triplet does not undo what the model has already learned from it.
+#    Guessing a better target for a false text may only teach the model something else that is false. We would rather
+#    move the query away from its wrong target, but for that we need a point to move the query towards. Such a point is
+#    called an *anchor*. *Negative Boundary Learning* (NBL) learns an anchor for each query, as
+#    [lesson 02](02_nbl_negative_composition.ipynb) shows.
+# 3. **Unlearning backlash.** To *unlearn* a wrong triplet is to push its query and its target apart. All triplets share
+#    the same weights, so this push also disturbs the clean triplets nearby. *Boundary-based Targeted Unlearning* (BTU)
+#    limits the damage by planning the moves of a whole batch together. It uses optimal transport, the mathematics of
+#    moving things at the least total cost. [Lesson 03](03_sinkhorn.ipynb) derives optimal transport from scratch, and
+#    [lesson 04](04_train.ipynb) trains with it.
 #
-# The ConeSep paper names three obstacles to learning from noisy triplets, and offers one module for each. You have just
-# measured the first. The other two appear as soon as you ask what to *do* with a triplet that you believe to be wrong.
-#
-# 1. **Modality suppression.** Alike images hide a false text, so the loss takes hard noise for clean. The
-#    paper's answer is *Geometric Fidelity Quantization*, which scores each triplet by comparing its cosine with what
-#    random inputs would get. [Lesson 01](01_gfq_geometry.ipynb) builds it, and asks how much hard noise
-#    still gets through.
-# 2. **Negative anchor deficiency.** Dropping a wrong triplet does not undo what it has already taught, and guessing a
-#    better target for a false text may only teach something else that is false. We would rather move the query away
-#    from its mistake, but "away" is not a place: we lack a point to move it towards, an *anchor*. *Negative Boundary
-#    Learning* learns one for each query, in [lesson 02](02_nbl_negative_composition.ipynb).
-# 3. **Unlearning backlash.** To *unlearn* a wrong triplet is to push its query and target apart. All triplets share
-#    the same weights, so clean neighbours move too. *Boundary-based Targeted Unlearning* plans the moves of a whole
-#    batch together. It uses optimal transport, the mathematics of moving things at the least total cost, which
-#    [lesson 03](03_sinkhorn.ipynb) derives from nothing and [lesson 04](04_train.ipynb) puts to work.
-#
-# These are the paper's claims, [as far as we know them](../docs/paper.md). The coming lessons test them.
+# These are the paper's claims, [as far as our sources tell us](../docs/paper.md). The coming lessons test them.
 #
 # ## Exercises
 #
-# Replace each `raise` with your own code and run the cell. The check says "Correct." or gives a hint.
+# In each exercise, replace the `raise` with your own code and run the cell. The check prints "Correct." or gives you a
+# hint.
 #
-# ### Exercise 1 (easy): how pure is the small-loss set?
+# ### Exercise 1 (easy): the purity of the small-loss set
 #
-# A selection's **purity** is the share of it that is truly clean. Write a function that keeps the `keep` triplets with
-# the smallest losses and returns their purity, between 0 and 1. Here `keep` is a count. Then try epoch 3 of each run:
-# `purity(mixed_losses[2], mixed_record.is_clean, N // 2)`, and likewise with `hard_losses` and `hard_record`. Choosing
-# at random would give about 0.5.
+# The **purity** of a selection of triplets is the share of the selection that is truly clean. Write a function that
+# selects the `keep` triplets with the smallest losses and returns their purity, as a number between 0 and 1. The
+# argument `keep` is a count.
+#
+# Then try your function on the losses after epoch 3, with `purity(mixed_losses[2], mixed_record.is_clean, N // 2)`, and
+# do the same with `hard_losses` and `hard_record`. For comparison, a random selection would have a purity of about 0.5.
 
 
 # %%
@@ -613,15 +738,17 @@ check_purity(purity)
 #     return is_clean[losses.argsort()[:keep]].float().mean()
 # ```
 #
-# Divide by the number kept. Dividing by the number of clean triplets answers another question, how many of them we
-# saved. The two pull against each other: a very small set is usually pure, but leaves little to train on.
+# We divide by the number of triplets that we kept. Dividing by the number of clean triplets would answer a different
+# question: what share of the clean data did we keep? There is a trade-off between these two measures. A very small
+# selection is usually pure, but it leaves little data to train on.
 #
 # </details>
 #
 # ### Exercise 2 (medium): recall at K
 #
-# Write R@K, in percent, for $Q$ queries and a gallery of $G$ images. Each query's own reference is in the gallery and
-# must be left out of its ranking. Do not change the tensors that you are given. You may assume that there are no ties.
+# Write a function that computes R@K, in percent, for $Q$ queries and a gallery of $G$ images. Each query's own
+# reference is in the gallery, and you must leave it out of that query's ranking. The similarities are cosines, so they
+# can be negative. You may assume that there are no ties.
 
 
 # %%
@@ -641,30 +768,33 @@ check_recall_at(recall_at)
 #
 # def recall_at(similarity, references, targets, k):
 #     rows = torch.arange(len(similarity))
-#     ahead = similarity > similarity[rows, targets][:, None]  # [Q, G]: which images beat the target
+#     ahead = similarity > similarity[rows, targets][:, None]  # [Q, G]: which images rank above the target
 #     ahead[rows, references] = False
 #     return 100 * (ahead.sum(1) < k).float().mean()
 # ```
 #
-# No sort is needed: the target is in the first K when fewer than K images beat it. The reference is left out because a
-# query tends to lie close to it, and it is the one image that the shopper has already turned down.
+# We do not need to sort, because the target is among the first K results exactly when fewer than K images rank above
+# it. We leave the reference out for two reasons: a query tends to lie close to its own reference, and the reference is
+# the one image that the shopper has already turned down.
 #
 # </details>
 #
-# ### Exercise 3 (hard): a detector that listens to the text
+# ### Exercise 3 (hard): a noise detector that tests the text
 #
-# Our blank was an average, unlike any text that the model has read. A fairer question is whether a triplet's text does
-# better than *other real texts* would. In a batch of $B$ triplets, write $F_c(i, j)$ for the query made from reference
-# $i$ and text $j$, and compute
+# The blank text of section 6 was an average, which is unlike any text that the model has seen in training. A fairer
+# test asks whether a triplet's own text finds the target better than *other real texts* would. In a batch of $B$
+# triplets, write $F_c(i, j)$ for the query that is made from reference $i$ and text $j$. Compute, for every $i$, the
+# similarity with the triplet's own text minus the mean similarity with the other texts:
 #
 # $$
 # d_i = s(F_c(i, i), F_{t,i}) - \frac{1}{B - 1} \sum_{j \ne i} s(F_c(i, j), F_{t,i})
 # $$
 #
-# `references` and `texts` are feature matrices of different widths, each with $B$ rows. `query` pairs its two arguments
-# row by row, and its results, like the rows of `Ft`, are unit vectors. Take $B$ from the arguments, and try to use one
-# call of `query` and no loop. Before you start, predict which of the three kinds of noise this detector will find least
-# well.
+# The arguments `references` and `texts` are feature matrices of different widths, each with $B$ rows. The function
+# `query` pairs its two arguments row by row. Its results are unit vectors, and so are the rows of `Ft`. Take $B$ from
+# the arguments, and try to use one call of `query` and no loop.
+#
+# Before you start, predict which of the three kinds of noise this detector will find least well.
 
 
 # %%
@@ -687,31 +817,35 @@ check_text_gain(text_gain)
 #     return own - (s.sum(1) - own) / (B - 1)
 # ```
 #
-# Both terms share the two images, so their likeness largely cancels, and the text's contribution is left. That is also
-# the blind spot. With a wrong *reference*, the text still describes the target and helps to find it, so the triplet
-# looks clean. To try your function, take `batch = hard_trainer.data.batch(fixed_batches[0])`, and pass it
+# Both terms of $d_i$ use the same two images, so the likeness of the images largely cancels, and only the contribution
+# of the text is left. For the same reason, the detector misses wrong *references*. When the reference is wrong, the
+# text still describes the target and still helps to find it, so the triplet looks clean.
+#
+# To try your function on real data, take `batch = hard_trainer.data.batch(fixed_batches[0])`, and pass your function
 # `hard_trainer.composer.query`, `batch.reference`, `batch.text` and `hard_trainer.composer.target(batch.target)`.
 #
 # </details>
 #
-# ## What we found
+# ## Summary
 #
-# - A triplet can have a wrong reference, a wrong text or a wrong target, and each leaves two parts that fit.
-# - Under InfoNCE a model learns the clean triplets first and then memorises the rest. With half of the triplets wrong,
-#   it lost more than 20 points of score.
-# - Early in training a small loss is good evidence that a triplet is clean, but memorisation wears the evidence away.
-# - Against hard noise a small loss is weak evidence from the start. Blanking the text showed why: the images alone earn
-#   the small loss. That is modality suppression.
+# - A triplet can have a wrong reference, a wrong text or a wrong target. In each case, its other two parts still fit
+#   together.
+# - A model that is trained with InfoNCE learns the clean triplets first, and then memorises the wrong ones. With half
+#   of the triplets wrong, our model lost more than 20 points of score (one seed).
+# - Early in training, a small loss is good evidence that a triplet is clean. The evidence weakens as the model
+#   memorises.
+# - Under hard noise, a small loss is weak evidence from the start, because the model finds the target from the
+#   reference image alone. This effect is called modality suppression.
 #
-# ## What to read next
+# ## Next lesson and further reading
 #
-# [Lesson 07](07_image_text_pairs.ipynb) builds the field's standard remedies, and [lesson 01](01_gfq_geometry.ipynb)
-# starts on ConeSep's. The ideas of this lesson come from these papers.
+# [Lesson 01](01_gfq_geometry.ipynb) builds the first module of ConeSep, which decides which triplets to trust, and
+# compares it with selection by small loss. The ideas of this lesson come from these papers:
 #
 # - **The task.** Vo et al., *Composing Text and Image for Image Retrieval: An Empirical Odyssey*, CVPR 2019.
 # - **Memorisation.** Zhang et al., *Understanding Deep Learning Requires Rethinking Generalization*, ICLR 2017, shows
-#   that networks can fit random labels. Arpit et al., *A Closer Look at Memorization in Deep Networks*, ICML 2017, shows
-#   that they learn simple patterns first.
+#   that networks can fit random labels. Arpit et al., *A Closer Look at Memorization in Deep Networks*, ICML 2017,
+#   shows that networks learn simple patterns first.
 # - **Noisy triplets.** Shuxian Li et al., *Learning with Noisy Triplet Correspondence for Composed Image Retrieval*,
 #   CVPR 2025.
 # - **Hard noise and the three challenges.** Zixu Li et al., *ConeSep: Cone-based Robust Noise-Unlearning Compositional

@@ -15,25 +15,42 @@
 # ---
 
 # %% [markdown]
-# # 01 · Cones, boundaries and fidelity: which triplets can be trusted?
+# # 01 · Geometric Fidelity Quantization: which triplets can we trust?
 #
-# **The question.** A model gives a training example a cosine similarity of 0.2. Is that a match or a mistake? We cannot
-# say until we know what an example that means *nothing* would score. ConeSep, the method of the paper that this course
-# follows, learns image search from partly wrong data. Its first module, **Geometric Fidelity Quantization** (GFQ),
-# measures that level and uses it to split every batch into clean and noisy. We shall build it in a dozen lines, see how
-# well it works, and find out when it fails.
+# Suppose that a model gives a training example a cosine similarity of 0.2. Is the example a match or a mistake? We
+# cannot say until we know what similarity the model gives to inputs that are completely unrelated.
 #
-# **You will be able to** measure what "unrelated" means in an embedding space, write GFQ, and tell when it is blind.
+# ConeSep, the method that this course teaches, learns image search from data that is partly wrong. Its first module,
+# **Geometric Fidelity Quantization** (GFQ), measures the similarity of unrelated inputs, and uses that level to divide
+# every batch into clean and noisy examples. In this lesson we build GFQ in a dozen lines, measure how well it works,
+# and find out when it fails.
 #
-# **It assumes** PyTorch, a contrastive loss, and this much of [lesson 00](00_ntc_noise.ipynb). A *triplet* is a reference
-# image, a text that asks for a change, and the target image that results: a red dress, "is blue instead", a blue dress.
-# A frozen *backbone* turns images and texts into features. A small trainable *composer* turns the reference and text
-# into a unit vector $F_c$, the query, and the target into a unit vector $F_t$. Their cosine is $s(F_c, F_t)$, and in a
-# batch of $B$ triplets $S_{ij}$ compares query $i$ with target $j$. A share $\sigma$ of the triplets are *noisy*: one
-# of their three parts belongs to another triplet.
+# **You will be able to** measure what "unrelated" means in an embedding space, implement GFQ, compare it with selection
+# by small loss, and recognise when GFQ is choosing at random.
 #
-# **It takes** about 35 minutes to read, and about a minute to run once the image features are cached.
-# The [glossary](../docs/glossary.md) has the notation.
+# **This lesson assumes** PyTorch and [lesson 00](00_ntc_noise.ipynb), whose main terms we recall below. **It
+# takes** about 35 minutes to read, and about a minute to run once the image features are cached.
+# [The glossary](../docs/glossary.md) lists every symbol.
+#
+# **To experiment,** change the constant `SIGMA` and run the cells from there on. If a cell would use values that were
+# made with the old constant, it prints an "Out of date" note that names the cells to run again. The folded cells check
+# the text against your results, and tell you if a sentence no longer holds.
+#
+# ## What you need from lesson 00
+#
+# - A training example is a **triplet**: a reference image, a text that asks for a change, and the target image that
+#   results. An example is a red dress, "is blue instead", and a blue dress.
+# - Our dataset is **wardrobe**: 6,000 training triplets of garments, with generated colours, patterns and texts. We
+#   corrupt a share $\sigma$ of the triplets, by replacing one of their three parts with a part of another triplet. We
+#   call these triplets **wrong**, and the others **clean**.
+# - A frozen **backbone** turns images and texts into features. We use the backbone called `small`, which is ResNet-18
+#   for images and MiniLM for texts.
+# - The **composer** is the small network that we train on those features. It turns the reference and the text into a
+#   unit vector $F_c$, the query, and it turns the target into a unit vector $F_t$.
+# - The cosine similarity of the two vectors is $s(F_c, F_t)$. In a batch of $B$ triplets, $S_{ij}$ is the similarity of
+#   query $i$ with target $j$, so $S_{ii}$ is the similarity of triplet $i$'s query with its own target.
+#
+# The diagram below shows where GFQ stands in ConeSep. The faded boxes are the subjects of lessons 02 to 04.
 
 # %%
 import copy
@@ -43,6 +60,8 @@ import textwrap
 import ipywidgets
 import pandas as pd
 import torch
+from sklearn.mixture import GaussianMixture
+from torch.distributions import Normal
 from torch.nn.functional import normalize
 from torch.testing import assert_close
 
@@ -65,20 +84,27 @@ def seeded(seed=0):  # each use starts afresh, so a cell gives the same result w
     return torch.Generator().manual_seed(seed)
 
 
-watch_cells()
+watch_cells()  # prints the "Out of date" notes
 show(method_figure("GFQ"), "01_overview")
 
 # %% [markdown]
-# ## 1. What does "unrelated" look like?
+# ## 1. The similarity of unrelated vectors
 #
-# The obvious answer is a cosine of 0, and for random directions it is right. Draw two unit vectors $u$ and $v$ in $D$
-# dimensions, and turn the axes so that $u$ is the first of them. The cosine is then simply $v_1$, the first coordinate
-# of $v$. It is as likely to be negative as positive, so its mean is 0. The $D$ squares $v_1^2, \dots, v_D^2$ add up to
-# 1, and none is special, so each averages $1/D$:
+# ### Random directions are nearly orthogonal
+#
+# You might expect two unrelated vectors to have a cosine of 0. For directions that are drawn uniformly at random, that
+# is right on average, and we can also work out how far from 0 the cosine usually is.
+#
+# Draw two unit vectors $u$ and $v$ in $D$ dimensions. Rotating both vectors does not change their cosine, so we may
+# rotate until $u$ lies along the first axis. The cosine is then simply $v_1$, the first coordinate of $v$. This
+# coordinate is as likely to be negative as positive, so its mean is 0. The $D$ squares $v_1^2, \dots, v_D^2$ add up to
+# 1, and no coordinate is special, so each square has the mean $1/D$. Therefore
 #
 # $$
 # \mathbb{E}[s(u, v)] = 0, \qquad \mathrm{Var}[s(u, v)] = \frac{1}{D} .
 # $$
+#
+# Let us confirm both formulas by sampling.
 
 # %%
 random_cosines = {}
@@ -89,15 +115,20 @@ for width in (3, 16, 128):
     assert_close(cosine.var().item(), 1 / width, rtol=0.05, atol=0)
 
 # %% [markdown]
-# In the 128 dimensions of our composer, two random vectors have a cosine of 0 give or take $1/\sqrt{128} \approx 0.09$.
-# They are *nearly orthogonal*.
+# Our composer's vectors have $D = 128$ dimensions. There, the cosine of two random vectors has a standard deviation of
+# $1/\sqrt{128} \approx 0.09$, so the vectors are *nearly orthogonal*.
 #
-# But a network's features are not random directions. Let us load *wardrobe*, the built-in set of garments with generated
-# dye and texts, with half of its 6,000 triplets corrupted, and compare images picked at random.
+# ### Learned features fill a cone
+#
+# The features of a neural network are not random directions, however. To see the difference, we load wardrobe with half
+# of its triplets corrupted, pair its images at random, and compute the cosines of their backbone features. We do this
+# twice: once with the features as they are, and once after subtracting their mean.
 
 # %% tags=["nbval-ignore-output"]
-SIGMA = 0.5
+SIGMA = 0.5  # the share of the triplets that we corrupt
+assert 0.01 <= SIGMA <= 0.99, "The lesson needs both clean and wrong triplets: choose SIGMA from 0.01 to 0.99."
 experiment = prepare(Config(sigma=SIGMA, epochs=10, device="cpu"))
+setting = f"wardrobe, small backbone, σ = {SIGMA}"  # for the figures' titles
 features, N = experiment.features, len(experiment.data)
 everything = experiment.data.batch(torch.arange(N))  # backbone features of all N references, texts and targets
 
@@ -111,55 +142,71 @@ def unrelated_cosines(first, second):
 images = everything.target
 centred = images - images.mean(0)
 image_cosines = {
-    "mean taken off": unrelated_cosines(centred, centred),
+    "mean subtracted": unrelated_cosines(centred, centred),
     "as they are": unrelated_cosines(images, images),
 }
 
-groups = {"Random directions": random_cosines, "The backbone's image features": image_cosines}
+groups = {"Random directions": random_cosines, "Wardrobe's image features, from the small backbone": image_cosines}
 show(
     plots.cosine_histograms("Random directions are nearly orthogonal; a network's features are not", groups), "01_cones"
 )
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("Two unrelated garments have a cosine near 0.8."):
+# Checks on the text below
+with finding("two unrelated garments have a cosine near 0.8"):
+    assert image_cosines["as they are"].mean() > 0.6
+with finding("none of their coordinates is negative"):
     assert images.min() >= 0
-    assert image_cosines["as they are"].mean() > 0.6 and abs(image_cosines["mean taken off"].mean()) < 0.1
+with finding("the cosines average about 0 again"):
+    assert abs(image_cosines["mean subtracted"].mean()) < 0.1
 
 # %% [markdown]
-# Two unrelated garments have a cosine near 0.8. The backbone's features come out of a ReLU, so no coordinate is
-# negative, and all the pictures have a white ground and much else in common. Every vector is therefore one large shared
-# part plus a smaller part of its own. Such vectors fill a **cone** around their mean vector, which we call the cone's
-# *axis*. Take the mean off, and the cosines average 0 again.
+# The left panel shows random directions: the more dimensions, the closer the cosines are to 0. The right panel shows
+# the backbone's features, where two unrelated garments have a cosine near 0.8. There are two reasons. The features come
+# out of a ReLU, so none of their coordinates is negative. And all of our images have a white background and much else
+# in common.
 #
-# Queries and targets can each have a cone of their own. If a query and a target are drawn independently, the mean of
-# their dot product is the dot product of their means. So the level of "unrelated", which we call *chance*, is set by
-# the two axes alone, as two toy cones confirm:
+# Each feature vector is therefore the sum of a large part that all images share and a smaller part of its own. Vectors
+# like these fill a narrow **cone** around their mean vector, which we call the cone's *axis*. When we subtract the mean
+# (the grey histogram), the cosines average about 0 again.
+#
+# The queries can fill one cone and the targets another. What similarity should we then expect between a query and a
+# target that have nothing to do with each other? We call this similarity the **chance level**. For two independent
+# vectors, the mean of their dot product is the dot product of their means, so the chance level depends only on the axes
+# of the two cones:
 #
 # $$
 # \mathbb{E}[s(F_c, F_t)] = \mathbb{E}[F_c] \cdot \mathbb{E}[F_t] .
 # $$
+#
+# We check this formula on two made-up cones.
 
 # %%
 # Adding 0.8 to every coordinate gives the vectors a shared part.
 toy_queries, toy_targets = normalize(0.8 + torch.randn(2, 500, 128, generator=seeded()), dim=2)
 chance = toy_queries.mean(0) @ toy_targets.mean(0)
 assert_close(chance, (toy_queries @ toy_targets.T).mean())
-print(f"Unrelated vectors in the toy cones score {chance:.1f}")
+print(f"The chance level in the made-up cones is {chance:.1f}")
 
 # %% [markdown]
-# In these cones, the 0.2 of our opening question would be *worse* than chance. Nor can we look the level up once and
-# for all, because training moves the cones. It has to be measured at every step.
+# In these cones, the similarity of 0.2 from our opening question would be *below* the chance level. So a similarity
+# means nothing until we compare it with the chance level. And we cannot measure that level just once, because training
+# moves the cones. GFQ therefore takes a new measurement at every training step.
 #
-# ## 2. GFQ in three steps
+# ## 2. GFQ, step by step
 #
-# ### Step 1: ask the model about nonsense
+# GFQ has three steps. It estimates the similarity of meaningless inputs, scores each triplet against that estimate, and
+# divides the batch according to the scores.
 #
-# GFQ builds triplets that cannot mean anything. The reference is an image of random pixels, the target is another, and
-# the text is any text of the batch. The paper draws pixels from a Gaussian, and also tries uniform and Laplace. Such
-# *noise images* look like television static, and have nothing to do with noisy triplets. We give all three **samplers**
-# of a pixel $z$ mean 0 and variance 1, as normalised pixels have. With $U$ uniform on $[0, 1]$, and $E_1$ and $E_2$
-# exponential with mean 1,
+# ### Step 1: estimate a boundary from random triplets
+#
+# GFQ builds **random triplets**, which cannot mean anything. The reference is an image of random pixels, the target is
+# another such image, and the text is any text from the batch. These **noise images** look like television static.
+# Despite the name, they have nothing to do with the noise in our training triplets.
+#
+# A **sampler** is the distribution from which each pixel $z$ is drawn. The paper uses a Gaussian sampler, and also
+# tries a uniform and a Laplace sampler. We give all three a mean of 0 and a variance of 1, like the normalised pixels
+# of real images. Let $U$ be uniform on $[0, 1]$, and let $E_1$ and $E_2$ be exponential with mean 1. Then
 #
 # $$
 # z_{\text{gaussian}} \sim \mathcal{N}(0, 1), \qquad z_{\text{uniform}} = \sqrt{3} (2U - 1), \qquad
@@ -175,19 +222,25 @@ noise = {
     "laplace": (E1 - E2) / math.sqrt(2),
 }
 
-# Throughout, assert_close compares our lines with the library or a formula.
+# Throughout, assert_close confirms that our code agrees with the course's library or with a formula.
 for sampler in gfq.NOISE_SAMPLERS:
     assert_close(noise[sampler], gfq.noise_images(sampler, shape, seeded()))
     assert abs(noise[sampler].mean()) < 0.02 and abs(noise[sampler].var() - 1) < 0.05
 
 # %% [markdown]
-# A fourth sampler, *empirical*, uses no noise: we take real images of the batch and pair them at random. Whichever we
-# use, the **boundary** $\mathbb{B}$ (not the batch size $B$) is the mean similarity of $K$ such triplets. The paper has
-# $K = 4$. No gradient flows through it, since the model should not be able to move its own yardstick on purpose.
+# A fourth sampler, called *empirical*, uses no noise images. It takes real images from the batch and pairs them at
+# random.
+#
+# Whichever sampler we use, we pass $K$ random triplets through the model and average their similarities. The paper uses
+# $K = 4$. This average is the **boundary** $\mathbb{B}$. (Take care not to confuse $\mathbb{B}$ with the batch size
+# $B$.)
 #
 # $$
 # \mathbb{B} = \frac{1}{K} \sum_{k=1}^{K} s(F_c^{(k)}, F_t^{(k)})
 # $$
+#
+# We detach the boundary from the computation graph. The boundary is the standard by which triplets are judged, so the
+# model should not be able to lower its loss by moving the boundary.
 
 
 # %%
@@ -200,15 +253,18 @@ assert_close(boundary(*four), gfq.boundary(*four))
 assert not gfq.boundary(*four).requires_grad
 
 # %% [markdown]
-# ### Step 2: score each triplet by its height above the boundary
+# ### Step 2: score each triplet by its fidelity
 #
-# Let $x_i$ be how far triplet $i$ rises above $\mathbb{B}$. Its **fidelity** $\mathcal{F}_i$ is 0 for anything that
-# does no better than nonsense, and climbs along an S-shaped curve to 0.25 at $x = 1/\sqrt{2}$. Beyond that the
-# polynomial would fall again and punish the best triplets, so we hold it at its peak.
+# Next we measure how far each triplet's similarity $S_{ii}$ lies above the boundary, and call this height $x_i$. The
+# triplet's **fidelity** $\mathcal{F}_i$ is a polynomial of the height:
 #
 # $$
 # x_i = \mathrm{clamp}\left(S_{ii} - \mathbb{B}, 0, \frac{1}{\sqrt{2}}\right), \qquad \mathcal{F}_i = x_i^2 (1 - x_i^2)
 # $$
+#
+# The clamp has two effects. At the lower end, every triplet at or below the boundary gets a fidelity of exactly 0. From
+# there, fidelity rises along an S-shaped curve to its peak of 0.25, at $x = 1/\sqrt{2}$. Beyond the peak the polynomial
+# would fall again, which would punish the best triplets, so the upper end of the clamp holds fidelity at 0.25.
 
 
 # %%
@@ -222,14 +278,22 @@ for made_up in (-0.3, 0.1):
     assert_close(fidelity(every_cosine, made_up), gfq.fidelity(every_cosine, made_up))
 
 # %% [markdown]
-# ### Step 3: cut the batch in two
+# ### Step 3: partition the batch into clean and noisy
 #
-# As far as we can tell (see below), the paper calls a triplet clean when $\mathcal{F}_i \ge \omega$, with
-# $\omega = 0.5$. But our $\mathcal{F}$ never exceeds 0.25, so read literally this keeps nothing. There are two sensible
-# readings. The **share rule**, which the authors' code follows and which is our default, calls the lowest share
-# $\omega$ of the batch noisy, and *keeps* the rest as clean. The **threshold rule** stays closer to the paper's words,
-# and measures fidelity against the batch's best. Counting ranks from 0 at the lowest fidelity, with ties broken at
-# random, triplet $i$ is clean when
+# Finally, GFQ uses the fidelities to make the **clean/noisy partition** of the batch. We say that GFQ *keeps* the
+# triplets that it calls clean. Remember that the partition is only a guess: GFQ can keep a wrong triplet, and it can
+# call a clean triplet noisy.
+#
+# As far as we can tell from our sources, the paper keeps a triplet when $\mathcal{F}_i \ge \omega$, with
+# $\omega = 0.5$. But our fidelity never exceeds 0.25, so this rule, read literally, would keep nothing. There are two
+# sensible ways to read it:
+#
+# - The **share rule** treats $\omega$ as a share of the batch. It calls the $\lfloor \omega B \rfloor$ triplets with
+#   the lowest fidelity noisy, and keeps the rest. The authors' code does this, and it is our default.
+# - The **threshold rule** stays closer to the paper's words. It divides each fidelity by the highest fidelity in the
+#   batch, and keeps the triplets for which this ratio is at least $\omega$.
+#
+# Give rank 0 to the triplet with the lowest fidelity, and break ties at random. Then triplet $i$ is kept when
 #
 # $$
 # \text{share: } \mathrm{rank}(\mathcal{F}_i) \ge \lfloor \omega B \rfloor, \qquad
@@ -257,49 +321,63 @@ for scores in (strong, with_ties, torch.zeros(8)):
         assert_close(share_rule(scores, omega, seeded()), gfq.partition(scores, omega, "share", seeded()))
         assert_close(threshold_rule(scores, omega), gfq.partition(scores, omega, "threshold"))
 
+# %% [markdown]
+# Let us draw the fidelity curve, and see what each rule keeps from the made-up batch of ten triplets.
+
 # %%
 x = torch.linspace(0, 1, 201)
 curves = {"ours, held at its peak": fidelity(x, 0), "x²(1 − x²)": x**2 * (1 - x**2), "x²(x − 1)": x**2 * (x - 1)}
-verdicts = {"share": share_rule(strong, 0.5, seeded()), "threshold": threshold_rule(strong, 0.5)}
+partitions = {"share": share_rule(strong, 0.5, seeded()), "threshold": threshold_rule(strong, 0.5)}
 assert all(curve.max() < 0.2501 for curve in curves.values()) and curves["x²(x − 1)"].max() <= 0
-assert verdicts["share"].sum() == 5 and verdicts["threshold"].sum() == 7
+assert partitions["share"].sum() == 5 and partitions["threshold"].sum() == 7
 
 show(
     plots.fidelity_and_rules(
-        "Fidelity never reaches 0.5, so ω must be a share or a relative threshold", x, curves, strong, verdicts
+        "Fidelity never reaches 0.5, so ω must be a share or a relative threshold", x, curves, strong, partitions
     ),
     "01_fidelity",
 )
 
 # %% [markdown]
-# At $\omega = 0.5$ the share rule keeps half of any batch, however good. The threshold rule keeps more of this strong
-# one. Notice too that fidelity never reverses the order of two similarities. **Apart from ties, the share rule just
-# keeps the half with the highest $S_{ii}$**, wherever $\mathbb{B}$ lies. The boundary acts only through the triplets
-# that the clamp makes equal.
+# The left panel shows our fidelity in blue. (The dashed and dotted curves are two other versions, which we discuss in a
+# moment.) The right panel compares the two rules at $\omega = 0.5$. The share rule keeps half of any batch, however
+# good the batch is. The threshold rule adapts to the batch, and here it keeps seven of the ten triplets.
 #
-# ### Where the sources disagree
+# One property of fidelity will matter throughout this lesson: a higher similarity never gets a lower fidelity. So,
+# **apart from ties, the share rule simply keeps the half of the batch with the highest** $S_{ii}$, wherever the
+# boundary lies. The boundary affects the share rule only through the clamp, which makes some triplets tie.
 #
-# We have not seen the paper's full text. We worked from a summary, its framework figure and tables, a public reading note
-# that restates its equations, and the authors' released code. On GFQ they differ in three places.
+# ### Where our sources disagree about GFQ
 #
-# | | figure, summary and note | released code | this course |
+# We have not seen the paper's full text. We worked from a summary of the paper, its framework figure and tables, a
+# public reading note that restates its equations, and the authors' code. These sources describe GFQ differently in
+# three places.
+#
+# | | the figure, the summary and the note | the authors' code | this course |
 # | --- | --- | --- | --- |
-# | boundary | the mean of $K = 4$ random triplets | $B$ new noise pairs a step, and the mean of all $B \times B$ combinations | $K = 4$ |
-# | fidelity | $x^2(1 - x^2)$ in the figure, $x^2(x - 1)$ in the note | $x^2(1 - x^2)$, with $x$ first divided by the batch's largest | the figure's, held at its peak |
-# | $\omega$ | a threshold of 0.5 on $\mathcal{F}$ | a share of the batch | the share; `partition="threshold"` gives the other |
+# | boundary | the mean over $K = 4$ random triplets | $B$ new pairs of noise images at each step, and the mean over all $B \times B$ combinations | $K = 4$ |
+# | fidelity | $x^2(1 - x^2)$ in the figure, $x^2(x - 1)$ in the note | $x^2(1 - x^2)$, where $x$ is first divided by the largest $x$ in the batch | the figure's formula, held at its peak |
+# | $\omega$ | a threshold of 0.5 on $\mathcal{F}$ | a share of the batch | the share rule; `partition="threshold"` selects the threshold rule |
 #
-# The two boundaries estimate the same quantity, the code's with more samples. For fidelity we follow the figure, because
-# the summary gives 0.249 for a clean example, just under that curve's peak, while the note's curve, dotted above, is
-# never positive. The code's division puts each batch's best triplet at $x = 1$, where fidelity is 0; we measure the
-# effect in section 5. The full text may well settle these points, and the mismatch over $\omega$ may come from our
-# reading of it.
+# The two boundaries estimate the same quantity, and the authors' code just uses more samples.
 #
-# ## 3. The boundary of a real model
+# For fidelity we follow the paper's figure. The summary gives a fidelity of 0.249 for a clean example, which is just
+# under the peak of the figure's formula (the dashed curve). The note's formula (the dotted curve) is never positive, so
+# it could not give that value. The division in the authors' code has a side effect: the best triplet of each batch
+# lands at $x = 1$, where fidelity is 0. We measure the cost of this in section 5.
 #
-# Now train ConeSep, for 10 epochs rather than the usual 20 to keep the lesson quick. The first three are a *warm-up*
-# without GFQ. After them the model *unlearns* whatever GFQ calls noisy, pushing its query away from its target, which
-# is the subject of the later lessons. We keep a copy of the composer after every epoch, and take all measurements with
-# dropout off.
+# The full text may well settle these points, and the disagreement about $\omega$ may come from our own reading.
+#
+# ## 3. The boundary of a trained model
+#
+# Now we apply GFQ to a real model. We train ConeSep for 10 epochs, instead of the usual 20, to keep the lesson quick.
+# The first three epochs are a **warm-up**, in which the model trains on all triplets without GFQ, because an untrained
+# model cannot judge them yet. After the warm-up, the model *unlearns* the triplets that GFQ calls noisy, which means
+# that it pushes their queries away from their targets. Lessons 02 to 04 explain how; here we only need the trained
+# model.
+#
+# We save a copy of the composer after every epoch, for section 6, and we take all measurements with dropout switched
+# off. Our first question is whether the trained queries and targets form cones, as the backbone's features did.
 
 # %% tags=["nbval-ignore-output"]
 trainer = experiment.trainer()
@@ -325,28 +403,40 @@ learned = {
 
 show(
     plots.cosine_histograms(
-        "Queries and targets fill two cones that point away from each other", {"After training": learned}
+        "Queries and targets fill two cones that point away from each other",
+        {f"{setting}, after epoch {trainer.epoch}": learned},
     ),
     "01_learned_cones",
 )
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("unrelated queries resemble each other, and so do targets"):
+# Checks on the text below
+with finding("unrelated queries resemble each other, and so do unrelated targets"):
     assert learned["two queries"].mean() > 0.15 and learned["two targets"].mean() > 0.15
-with finding("chance, for a query and a target, lies well below zero"):
+with finding("the chance level lies well below zero"):
     assert learned["a query and a target"].mean() < -0.15
 
 # %% [markdown]
-# Our composer takes the mean off its inputs, and still it grows cones: unrelated queries resemble each other, and so do
-# targets. But chance, for a query and a target, lies well *below* zero, so a cosine of 0.2 is far above it. Nothing in
-# a contrastive loss prevents that: a softmax is unchanged when a whole row of $S$ shifts, so such a loss has no opinion
-# on where zero is.
+# They do. Although our composer subtracts the mean from its inputs, training has produced new cones: unrelated queries
+# resemble each other, and so do unrelated targets. The blue histogram shows the similarity between a query and an
+# unrelated target. The two cones point away from each other, so the chance level lies well *below* zero. For this
+# model, the similarity of 0.2 from our opening question is far above chance.
 #
-# How much do the sampler and $K$ matter? We hold the model still, and split the training set batch by batch with a
-# fresh boundary for each, as training does. Because we injected the noise, we can mark the result. **Purity** is the
-# share of the kept triplets that are truly clean; keeping at random gives about 0.5. **Retention** is the share of the
-# truly clean triplets that are kept.
+# A contrastive loss does nothing to keep the chance level at zero. The loss applies a softmax to each row of $S$, and a
+# softmax does not change when we add a constant to the whole row.
+#
+# ### Do the sampler and the number of samples matter?
+#
+# GFQ leaves us two choices: the sampler, and the number $K$ of random triplets. To compare the options, we keep the
+# trained model fixed, and partition the training set batch by batch, with a fresh boundary for each batch, just as
+# training does. Because we added the noise ourselves, we know which triplets are clean, and we can evaluate a partition
+# with two numbers:
+#
+# - **Purity** is the share of the kept triplets that are truly clean. Keeping triplets at random gives a purity of
+#   $1 - \sigma$, which is 0.5 here.
+# - **Retention** is the share of the truly clean triplets that are kept.
+#
+# If you know precision and recall from classification, these are the precision and the recall of the class "clean".
 
 # %%
 kind, clean = experiment.record.kind, experiment.record.is_clean
@@ -358,7 +448,7 @@ def pick(rows, count, seed=0):
 
 
 @torch.no_grad()
-def nonsense(composer, sampler, count=1024):
+def embed_random_triplets(composer, sampler, count=1024):
     """Fc and Ft of random triplets. The backbone is frozen, so a pool of noise images was encoded in advance."""
     pool = everything.target if sampler == "empirical" else features.noise[sampler]
     return composer.query(pick(pool, count, 1), pick(everything.text, count, 2)), composer.target(pick(pool, count, 3))
@@ -383,8 +473,11 @@ def retention(kept, clean=clean):
     return kept[clean].float().mean().item()
 
 
+# %% [markdown]
+# We now try each of the four samplers with five values of $K$, under both rules.
+
 # %%
-random_triplets = {sampler: nonsense(model, sampler) for sampler in (*gfq.NOISE_SAMPLERS, "empirical")}
+random_triplets = {sampler: embed_random_triplets(model, sampler) for sampler in (*gfq.NOISE_SAMPLERS, "empirical")}
 by_setting = {}
 for sampler, pair in random_triplets.items():
     for K in (1, 2, 4, 16, 64):
@@ -399,80 +492,106 @@ for sampler, pair in random_triplets.items():
         }
 study = pd.DataFrame(by_setting).T
 
-level = boundary(*random_triplets["gaussian"]).item()
+level = boundary(*random_triplets["gaussian"]).item()  # the Gaussian boundary, from many samples
+assert abs(level - trainer.method.boundary(model, everything, 1024)) < 0.03  # the training loop finds the same
 
 show(
-    plots.sampler_study("On the trained model, the sampler matters only under the threshold rule", study), "01_samplers"
+    plots.sampler_study(
+        f"The sampler matters only under the threshold rule\n{setting}, after epoch {trainer.epoch}", study
+    ),
+    "01_samplers",
 )
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("The three noise samplers give nearly the same boundary."):
-    gaussian, empirical = study.loc["gaussian", 4], study.loc["empirical", 4]
-    assert abs(level - trainer.method.boundary(model, everything, 1024)) < 0.03  # as the training loop finds it
+# Checks on the text below
+with finding("four samples have half the standard deviation of one"):
+    assert 1.6 < study["spread"]["gaussian", 1] / study["spread"]["gaussian", 4] < 2.5
+with finding("The three kinds of noise image give nearly the same boundary"):
     assert all(abs(study["boundary"][sampler, 4] - level) < 0.05 for sampler in gfq.NOISE_SAMPLERS)
-with finding("four samples halve it"):
-    assert 1.6 < study["spread"]["gaussian", 1] / gaussian["spread"] < 2.5
-with finding("The empirical sampler wobbles somewhat more"):
+with finding("The empirical boundary varies somewhat more"):
     assert study["spread"]["empirical"].mean() > study["spread"]["gaussian"].mean()
-with finding("it alone measures chance"):
-    assert abs(empirical["boundary"] - Fc.mean(0) @ Ft.mean(0)) < 0.04
+with finding("only the empirical boundary measures the chance level"):
+    assert abs(study["boundary"]["empirical", 4] - Fc.mean(0) @ Ft.mean(0)) < 0.04
 with finding("Noise images give a higher boundary"):
-    assert level > empirical["boundary"] + 0.05
-with finding("Under the share rule none of this makes a difference"):
+    assert level > study["boundary"]["empirical", 4] + 0.05
+with finding("Under the share rule, neither choice makes a difference"):
     assert study["share purity"].max() - study["share purity"].min() < 0.03
-with finding("the higher boundary gives more purity and less retention"):
+with finding("the higher boundary of the noise images gives more purity and less retention"):
+    gaussian, empirical = study.loc["gaussian", 4], study.loc["empirical", 4]
     assert gaussian["threshold purity"] > empirical["threshold purity"] + 0.015
     assert gaussian["threshold retention"] < empirical["threshold retention"] - 0.03
+with finding("also raises the purity a little"):
     assert study["threshold purity"][:, 64].mean() > study["threshold purity"][:, 1].mean()
 
 # %% [markdown]
-# Top left, the boundary's spread shrinks as $1/\sqrt{K}$, like that of any mean, so four samples halve it. The three
-# noise samplers give nearly the same boundary. The empirical sampler wobbles somewhat more, which is the paper's
-# objection to it. But it alone measures chance, the centre of the blue histogram above. Noise images give a *higher*
-# boundary; section 6 finds out why.
+# **The boundary itself (top left).** The boundary is a mean of $K$ samples, so its standard deviation shrinks as
+# $1/\sqrt{K}$: four samples have half the standard deviation of one. The three kinds of noise image give nearly the
+# same boundary. The empirical boundary varies somewhat more from draw to draw, which is the paper's objection to it.
+# However, only the empirical boundary measures the chance level, the centre of the blue histogram in the previous
+# figure. Noise images give a *higher* boundary, and section 6 finds out why.
 #
-# Under the share rule none of this makes a difference, as we predicted. Under the threshold rule the higher boundary
-# gives more purity and less retention, and a larger $K$ helps a little. The paper ranks Gaussian above Laplace above
-# uniform, and finds $K = 4$ best. We see no clear order, but our test is narrower: the paper retrains a far larger
-# model under each setting and compares retrieval scores, while we compare the splits of one small model.
+# **The share rule (top right).** Under the share rule, neither choice makes a difference. We predicted this in section
+# 2: the share rule keeps the half with the highest similarities, wherever the boundary lies.
 #
-# ## 4. Clean against noisy
+# **The threshold rule (bottom row).** Here the sampler does matter: the higher boundary of the noise images gives more
+# purity and less retention. A larger $K$ also raises the purity a little. All of these results are from one seed.
 #
-# A cut can only work if corruption lowers similarity. Like the paper, we draw a two-dimensional histogram. Each noisy
-# triplet is scored twice: as it was before corruption (across), which the model never saw, and as it is now (up). The
-# diagonal is where corruption makes no difference.
+# The paper ranks the Gaussian sampler first, then Laplace, then uniform, and finds that $K = 4$ is best. We see no
+# clear order among those three samplers, but our test is narrower. The paper retrains a far larger model with each
+# setting and compares retrieval scores, while we compare the partitions of one small model.
+#
+# ## 4. How corruption changes a triplet's similarity
+#
+# GFQ can only work if corrupting a triplet lowers its similarity. We can check this directly, because we still have the
+# original version of every wrong triplet. We compute two similarities for each wrong triplet: one for the original
+# version, which the model never saw, and one for the corrupted version, on which it trained. Like the paper, we show
+# the pairs of values in a two-dimensional histogram, with one panel for each kind of noise.
 
 # %%
 original = torch.mul(*embed(model, experiment.dataset.train)).sum(1)  # S_ii before corruption
 
 show(
     plots.clean_against_noisy(
-        "Corruption lowers similarity, but often not as far as the boundary", original, similarity, kind, level
+        f"Corruption lowers similarity, but often not as far as the boundary\n{setting}, after epoch {trainer.epoch}",
+        original,
+        similarity,
+        kind,
+        level,
     ),
     "01_clean_against_noisy",
 )
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("Most of the mass lies below the diagonal"):
+# Checks on the text below
+with finding("Most triplets lie below this diagonal"):
     masks = {name: experiment.record.of_kind(name) for name in KINDS[1:]}
     assert all((similarity < original)[mask].float().mean() > 0.75 for mask in masks.values())
-with finding("Wrong targets mostly land there"):
-    above = {name: (similarity[mask] > level).float().mean() for name, mask in masks.items()}
-    assert above["target"] < 0.35 and min(above["text"], above["reference"]) > 0.5
+with finding("Most triplets with a wrong target do land there"):
+    assert (similarity[masks["target"]] > level).float().mean() < 0.35
+with finding("most of these triplets stay above the boundary"):
+    assert all((similarity[masks[name]] > level).float().mean() > 0.5 for name in ("reference", "text"))
 
 # %% [markdown]
-# Most of the mass lies below the diagonal, as we hoped. The ideal is the lower right quarter: above the boundary when
-# clean, below it when noisy. Wrong targets mostly land there, since neither the reference nor the text has anything to
-# do with them. A wrong reference or a wrong text does less damage, because the other half of the query still fits
-# the target, and most of these stay above $\mathbb{B}$. So the boundary cannot do the sorting alone, and that is why
-# there is an $\omega$.
+# On the grey diagonal, corruption makes no difference to the similarity. Most triplets lie below this diagonal, so
+# corruption does lower similarity, as we hoped.
 #
-# Try it on one batch. A black ring marks each triplet whose verdict differs from the default's (share rule,
-# $\omega = 0.5$, Gaussian boundary). The slider starts at $\omega = 0.35$, so some have crossed already. Set it to 0.5
-# and raise $\mathbb{B}$: nothing crosses until it passes the middle of the batch, and then the choice turns into a
-# lottery among ties. Under the threshold rule, even a small move counts.
+# The dashed lines mark the boundary. Ideally, every triplet would lie in the lower right quarter: above the boundary
+# when it is clean, and below the boundary once it is corrupted. Most triplets with a wrong target do land there, since
+# neither the reference nor the text has anything to do with the new target. A wrong reference or a wrong text does less
+# damage, because the other part of the query still fits the target, and most of these triplets stay above the boundary.
+# So GFQ cannot simply keep everything above $\mathbb{B}$. That is why it needs step 3 and the parameter $\omega$.
+#
+# ### Try it: move the boundary and ω
+#
+# The figure below shows one batch. Each dot is a triplet, placed by its similarity and its true kind, and a filled dot
+# is a triplet that GFQ keeps. A black ring marks a triplet that has changed sides, compared with the default settings
+# (the share rule, $\omega = 0.5$ and the Gaussian boundary). The slider starts at $\omega = 0.35$, so some triplets
+# have a ring already. Try these two experiments:
+#
+# 1. Set $\omega$ to 0.5, and raise the boundary step by step. Nothing changes until the boundary passes the middle of
+#    the batch. After that, more than half of the triplets tie at a fidelity of 0, and the share rule has to choose
+#    among them at random.
+# 2. Switch to the threshold rule, and move the boundary again. Now even a small move changes the partition.
 
 # %%
 ids = batches[0]
@@ -482,7 +601,8 @@ by_default = gfq.partition(fidelity(similarity[ids], level), 0.5, "share", seede
 def draw(level, omega, rule):
     kept = gfq.partition(fidelity(similarity[ids], level), omega, rule, seeded())
     triplets = experiment.data.triplets[ids]
-    return plots.crossings(experiment.dataset, triplets, kind[ids], similarity[ids], level, kept, by_default)
+    about = f"one batch of {setting}, after epoch {trainer.epoch}"
+    return plots.crossings(experiment.dataset, triplets, kind[ids], similarity[ids], level, kept, by_default, about)
 
 
 explore(
@@ -494,17 +614,65 @@ explore(
 )
 
 # %% [markdown]
-# ## 5. Is it purer than small loss?
+# ## 5. GFQ compared with selection by small loss
 #
-# The established way to find noise is the **small-loss mixture**: compute each triplet's contrastive loss, fit two
-# Gaussians to the losses, and keep the triplets that belong to the lower one. The paper reports that GFQ's clean set is
-# purer than that of TME, an earlier method built on this idea, above all under **hard noise**: a wrong text between two
-# images that look alike.
+# ### The usual method: a mixture of two Gaussians over the losses
 #
-# So far our noise has been *mixed*: wrong references, texts and targets in equal parts. We train a second model on it,
-# which selects by small loss. Then we train both again with `noise="hard"`, which corrupts only the texts of the most
-# alike pairs. A smaller set is easier to keep pure, so we add a control: the half of each batch with the lowest loss
-# under the small-loss model.
+# Before GFQ, the usual way to find wrong examples was **small-loss selection**. As lesson 00 showed, a model learns the
+# clean triplets before it memorises the wrong ones, so after a short warm-up the clean triplets tend to have the
+# smaller losses. Small-loss selection computes the InfoNCE loss $\ell_i$ of every training triplet, and trains only on
+# the triplets whose loss is small.
+#
+# But how small is small? The standard answer lets the data decide. We assume that the losses come from a **mixture of
+# two Gaussians**: a Gaussian with a low mean for the clean triplets, and a Gaussian with a high mean for the wrong
+# ones. Gaussian $k$ has a mean $\mu_k$, a variance $v_k$, and a weight $\pi_k$, which is the share of the triplets that
+# belong to it. Bayes' rule then gives the probability $w_i$ that triplet $i$ belongs to the low Gaussian:
+#
+# $$
+# w_i = \frac{\pi_{\text{low}} \, \mathcal{N}(\ell_i; \mu_{\text{low}}, v_{\text{low}})}{\pi_{\text{low}} \, \mathcal{N}(\ell_i; \mu_{\text{low}}, v_{\text{low}}) + \pi_{\text{high}} \, \mathcal{N}(\ell_i; \mu_{\text{high}}, v_{\text{high}})}
+# $$
+#
+# We keep the triplets with $w_i \gt 0.5$, and we call this method the **small-loss mixture**. It needs no $\omega$,
+# because the fit decides how many triplets to keep.
+#
+# The six parameters are fitted by *expectation-maximisation*, which repeats two steps. It computes every $w_i$ from the
+# current Gaussians, and then it re-estimates each Gaussian from the losses, weighted by those probabilities. We let
+# scikit-learn do the fitting, and try the method on made-up losses.
+
+
+# %%
+def clean_probability(losses):
+    """w: [N] losses give [N] probabilities."""
+    scaled = ((losses - losses.min()) / (losses.max() - losses.min())).double()[:, None]  # [N, 1], from 0 to 1
+    fit = GaussianMixture(2, reg_covar=5e-4, random_state=0).fit(scaled.numpy())  # reg_covar keeps variances above 0
+    weight, mean, variance = (torch.tensor(each).flatten() for each in (fit.weights_, fit.means_, fit.covariances_))
+    weighted_density = weight * Normal(mean, variance.sqrt()).log_prob(scaled).exp()  # [N, 2]
+    return (weighted_density[:, mean.argmin()] / weighted_density.sum(1)).float()
+
+
+toy_losses = torch.cat([torch.linspace(0, 2, 70), torch.linspace(4, 8, 30)])  # 70 small losses and 30 large ones
+assert_close(clean_probability(toy_losses), low_loss_probability(toy_losses))
+print(f"The mixture keeps {(clean_probability(toy_losses) > 0.5).sum()} of the {len(toy_losses)} made-up triplets")
+
+# %% [markdown]
+# ### Which method keeps the purer set?
+#
+# The paper reports that GFQ keeps a purer set than TME, an earlier method for noisy triplets that is built on the
+# small-loss mixture. It reports the largest advantage under **hard noise**, which is a wrong text between two images
+# that look alike. We test this claim with two kinds of noise:
+#
+# - *Mixed noise*, which we have used so far, has wrong references, wrong texts and wrong targets in equal parts.
+# - *Hard noise* (`noise="hard"`) corrupts only texts, in the triplets whose images are most alike.
+#
+# For each kind of noise we need a ConeSep model and a model that is trained with the small-loss mixture. After its
+# warm-up, the second model fits the mixture at the start of every epoch, and trains on the triplets that the mixture
+# keeps. Both models train with the same noise-tolerant version of the contrastive loss, which comes from a method
+# called RCL. That loss pushes a query away from the *other* targets of the batch, instead of pulling it towards its
+# labelled target. Lesson 02 derives it; the details do not matter here.
+#
+# A smaller set is easier to keep pure, so a fair comparison must also look at how many triplets each method keeps. We
+# therefore add a control, the *lowest-loss half*: the half of each batch that has the lowest losses under the
+# small-loss model. This control keeps exactly as many triplets as GFQ's share rule.
 
 # %% tags=["nbval-ignore-output"]
 hard, small_loss = experiment.replace(noise="hard"), experiment.replace(method="small_loss")
@@ -520,22 +688,29 @@ for name, run, composer, own in (
     for batch in batches:
         losses[batch] = infonce_by_row(queries[batch] @ targets[batch].T, run.config.tau)
         lowest_half[batch] = share_rule(-losses[batch], 0.5, seeded())
-    gaussian_triplets = nonsense(composer, "gaussian")
+    gaussian_triplets = embed_random_triplets(composer, "gaussian")
     kept[name] = {
         "GFQ, share": select(own, gaussian_triplets),
         "GFQ, threshold": select(own, gaussian_triplets, "threshold"),
-        "small-loss mixture": low_loss_probability(losses) > 0.5,
+        "small-loss mixture": clean_probability(losses) > 0.5,
         "lowest-loss half": lowest_half,
     }
 
-# %%
+# %% tags=["nbval-ignore-output"]
 truth = {"mixed": clean, "hard": hard.record.is_clean}
 pure = pd.DataFrame({name: {by: purity(mask, truth[name]) for by, mask in kept[name].items()} for name in kept})
 retained = pd.DataFrame({name: {by: retention(mask, truth[name]) for by, mask in kept[name].items()} for name in kept})
 
+for rival in ("small-loss mixture", "lowest-loss half"):
+    gaps = 100 * (pure.loc["GFQ, share"] - pure.loc[rival])  # in percentage points
+    print(
+        f"Purity of GFQ's share rule minus the {rival}: mixed noise {gaps['mixed']:+.1f}, hard noise {gaps['hard']:+.1f}"
+    )
+
 show(
     plots.kept_sets(
-        "Under hard noise GFQ is purer than the mixture, largely because it keeps less",
+        f"Under hard noise, GFQ's set is purer than the mixture's, largely because it is smaller\n"
+        f"{setting}, after epoch {trainer.epoch}, one seed",
         {"mixed": kind, "hard": hard.record.kind},
         kept,
     ),
@@ -543,36 +718,49 @@ show(
 )
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("On mixed noise the share rule and the mixture end within a few points of each other."):
+# Checks on the text below
+with finding("GFQ's share rule and the small-loss mixture are within a few points of each other"):
     lead = pure.loc["GFQ, share"] - pure.loc["small-loss mixture"]
-    assert abs(lead["mixed"]) < 0.06 and lead["hard"] > 0.04
-with finding("The mixture keeps nearly every clean triplet"):
-    assert (pure > 0.6).all(axis=None) and (retained.loc["small-loss mixture"] > 0.9).all()
-with finding("Made to keep only half, small loss comes close to GFQ."):
-    lead_at_equal_size = pure.loc["GFQ, share"] - pure.loc["lowest-loss half"]
-    assert (lead_at_equal_size.abs() < 0.06).all() and lead_at_equal_size["hard"] < lead["hard"] - 0.03
-with finding("Hard noise hurts both"):
+    assert abs(lead["mixed"]) < 0.06 and (pure > 0.6).all(axis=None)
+with finding("Hard noise lowers the purity of both methods"):
     assert (pure["hard"] < pure["mixed"] - 0.04)[["GFQ, share", "small-loss mixture"]].all()
+with finding("GFQ's set is now the purer one"):
+    assert lead["hard"] > 0.04
 with finding("The threshold rule is purer still"):
     assert pure["hard"].idxmax() == "GFQ, threshold" and retained["hard"]["GFQ, threshold"] < 0.7
+with finding("The mixture keeps nearly every clean triplet"):
+    assert (retained.loc["small-loss mixture"] > 0.9).all()
+with finding("its purity comes close to GFQ's"):
+    lead_at_equal_size = pure.loc["GFQ, share"] - pure.loc["lowest-loss half"]
+    assert (lead_at_equal_size.abs() < 0.06).all() and lead_at_equal_size["hard"] < lead["hard"] - 0.03
 
 # %% [markdown]
-# On mixed noise the share rule and the mixture end within a few points of each other. Hard noise hurts both, but the
-# mixture more, so GFQ is clearly the purer. That agrees with the paper. The threshold rule is purer still, at the price
-# of a large part of the clean data.
+# Each bar is the set of triplets that one method keeps, coloured by what those triplets really are. The dotted line
+# marks how many clean triplets there are in all. The differences in purity are printed above the figure, in percentage
+# points.
 #
-# The control shows where the lead comes from. The mixture keeps nearly every clean triplet, and lets many wrong ones in
-# with them. Made to keep only half, small loss comes close to GFQ. That should not surprise us: the share rule ranks by
-# $S_{ii}$, and the loss ranks by $S_{ii}$ against the rest of its row. This is one seed of a small model, plain small
-# loss is only the core of TME, and our $\sigma$ happens to equal $\omega$, which suits a rule that keeps half.
+# Under mixed noise, GFQ's share rule and the small-loss mixture are within a few points of each other. Hard noise
+# lowers the purity of both methods, but the mixture suffers more, so GFQ's set is now the purer one. This result is
+# from one seed, and it agrees with the paper. The threshold rule is purer still, but it throws away a large part of the
+# clean data.
 #
-# Neither is safe from hard noise, because two alike images can make $S_{ii}$ large whatever the text says. Here are the
-# wrong triplets that GFQ scores highest, each beneath its original text.
+# The control shows where GFQ's advantage comes from. The mixture keeps nearly every clean triplet, and lets many wrong
+# triplets in with them. When we make small-loss selection keep only half of each batch, its purity comes close to
+# GFQ's. This should not surprise us, because the two methods rank triplets by nearly the same quantity. The share rule
+# ranks by $S_{ii}$, and the loss ranks by how $S_{ii}$ compares with the rest of its row.
+#
+# This experiment has three limits. It is one seed of a small model. The small-loss mixture is only the core of TME, and
+# not the whole method. And our $\sigma$ happens to equal $\omega$, which suits a rule that keeps half of the batch.
+#
+# ### The wrong triplets that GFQ keeps
+#
+# Neither method is safe from hard noise, because two similar images can make $S_{ii}$ large whatever the text says. Let
+# us look at the six wrong triplets with the highest similarity under hard noise. Each is shown beneath the text that it
+# had before we corrupted it.
 
 # %%
 survivors = kept["hard"]["GFQ, share"] & ~truth["hard"]
-worst = hard_similarity.masked_fill(~survivors, -1).topk(6).indices
+worst = hard_similarity.masked_fill(truth["hard"], -1).topk(6).indices  # the wrong triplets of highest similarity
 
 true_texts = [experiment.dataset.texts[text] for text in experiment.dataset.train[worst, 1]]
 labels = [textwrap.shorten(f"original: {text}", 58, placeholder=" …") for text in true_texts]
@@ -580,7 +768,8 @@ show(
     triplet_figure(
         hard.dataset,
         hard.data.triplets[worst],
-        "Wrong texts that GFQ trusts more than most clean triplets",
+        f"Triplets with a wrong text that GFQ trusts more than most clean triplets\n"
+        f"{setting}, hard noise, after epoch {trainer.epoch}",
         labels,
         [KIND_COLOURS["text"]] * 6,
     ),
@@ -588,24 +777,32 @@ show(
 )
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("Neither is safe from hard noise"):
+# Checks on the text below
+with finding("GFQ keeps more than a tenth of the wrong triplets"):
     assert survivors.sum() > 0.1 * (~truth["hard"]).sum()
+with finding("these six have a higher similarity than most clean triplets"):
     assert hard_similarity[worst].min() > hard_similarity[truth["hard"]].median()
 
 # %% [markdown]
-# Read each black text against its pictures. A wrong text may be plainly false, or it may happen to be true of the target
-# and still miss the real change. The paper too reports that some hard noise
-# survives. **The clean set is never pure**, which is why [lesson 04](04_train.ipynb) softens GFQ's verdict before
-# training on it.
+# Under hard noise, GFQ keeps more than a tenth of the wrong triplets, and these six have a higher similarity than most
+# clean triplets. Compare each black text with its two images. Some of the wrong texts are plainly false. Others happen
+# to be true of the target, but miss the real change. The paper also reports that some hard noise gets through.
 #
-# Now for the released code's rescaled fidelity, from section 2. We try it on our first model, with mixed noise and the
-# share rule:
+# So **the set that GFQ calls clean is never pure**. For that reason, ConeSep does not trust the clean/noisy partition
+# completely. [Lesson 04](04_train.ipynb) shows how it softens the partition before training on it.
+#
+# ### The rescaled fidelity of the authors' code
+#
+# In section 2 we saw that the authors' code divides each height by the largest height in the batch before it computes
+# fidelity:
 #
 # $$
 # \tilde{x}_i = \frac{\max(S_{ii} - \mathbb{B}, 0)}{\max_j (S_{jj} - \mathbb{B})}, \qquad
 # \mathcal{F}_i = \tilde{x}_i^2 (1 - \tilde{x}_i^2) .
 # $$
+#
+# The best triplet of each batch then has $\tilde{x} = 1$ and a fidelity of 0, so it is called noisy. To see how much
+# this costs, we try the rescaled fidelity on our first model, with mixed noise and the share rule.
 
 
 # %% tags=["nbval-ignore-output"]
@@ -614,23 +811,28 @@ def rescaled_fidelity(similarity, level):
     return x**2 * (1 - x**2)
 
 
+assert rescaled_fidelity(torch.tensor([0.2, 0.4, 0.7]), 0.1)[-1] == 0  # the best triplet gets the worst fidelity
+
 rescaled = select(similarity, random_triplets["gaussian"], score=rescaled_fidelity)
-print(f"Purity: {pure['mixed']['GFQ, share']:.2f} held at the peak, {purity(rescaled):.2f} rescaled")
+print(f"Purity with our fidelity:      {pure['mixed']['GFQ, share']:.2f}")
+print(f"Purity with rescaled fidelity: {purity(rescaled):.2f} ({purity(rescaled) - pure['mixed']['GFQ, share']:+.2f})")
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("It gives up each batch's very best triplets and so loses some purity"):
-    assert rescaled_fidelity(similarity[ids], level)[similarity[ids].argmax()] == 0
+# Checks on the text below
+with finding("loses some purity"):
     assert 0.65 < purity(rescaled) < pure["mixed"]["GFQ, share"]
 
 # %% [markdown]
-# It gives up each batch's very best triplets and so loses some purity, but it still sorts far better than chance. With
-# the authors' own model and losses, the cost may differ.
+# On this one seed, the rescaled fidelity loses some purity, because it gives up the very best triplets of each batch.
+# Its purity is still far above the 0.5 of a random choice. With the authors' own model and losses, the cost may be
+# different.
 #
 # ## 6. When the Gaussian boundary fails
 #
-# So far we have judged a finished model. But GFQ has to work during training, so let us replay the first run and put
-# the same questions to every snapshot.
+# So far we have applied GFQ to a model that has finished training. But GFQ has to work *during* training, when the
+# model is still weak. So we go back to the copies of the composer that we saved after each epoch of the first run. For
+# each copy, and for both the Gaussian and the empirical sampler, we measure three things: where the boundary lies, what
+# share of the clean triplets get a fidelity of 0, and the purity under the share rule.
 
 # %%
 by_epoch = []
@@ -641,7 +843,7 @@ for snapshot in snapshots:
         "clean upper quartile": matching[clean].quantile(0.75),
     }
     for source in ("gaussian", "empirical"):
-        drawn = nonsense(snapshot, source, 512)
+        drawn = embed_random_triplets(snapshot, source, 512)
         row[f"{source} boundary"] = boundary(*drawn)
         # Silenced: the share of the clean triplets whose fidelity is 0.
         row[f"{source} silenced"] = (fidelity(matching[clean], boundary(*drawn)) == 0).float().mean()
@@ -653,29 +855,43 @@ warmup = experiment.config.warmup_epochs
 early, warmed_up = history.iloc[1], history.iloc[warmup:]
 
 show(
-    plots.boundary_by_epoch("Early in training, nonsense outscores most clean triplets", history, warmup), "01_failure"
+    plots.boundary_by_epoch(
+        f"Early in training, the Gaussian boundary lies above most clean triplets\n{setting}", history, warmup
+    ),
+    "01_failure",
 )
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("After one epoch the Gaussian boundary lies above most of the clean triplets."):
+# Checks on the text below
+with finding("After one epoch, the Gaussian boundary lies above most of the clean triplets"):
     assert early["gaussian silenced"] > 0.6 and early["empirical silenced"] < 0.35
-with finding("with the empirical boundary, the very same similarities give a purer set"):
-    assert early["gaussian purity"] < 0.58 and early["empirical purity"] > early["gaussian purity"] + 0.03
-with finding("Later both boundaries sink"):
+with finding("the purity is little above the 0.5 of a random choice"):
+    assert early["gaussian purity"] < 0.58
+with finding("With the empirical boundary, the very same similarities give a purer set"):
+    assert early["empirical purity"] > early["gaussian purity"] + 0.03
+with finding("both boundaries sink below nearly all of the clean triplets"):
     assert (warmed_up["gaussian silenced"] < 0.15).all()
-    assert ((warmed_up["gaussian purity"] - warmed_up["empirical purity"]).abs() < 0.02).all()
     assert (history["gaussian boundary"] > history["empirical boundary"]).all()
+with finding("the two samplers give the same purity"):
+    assert ((warmed_up["gaussian purity"] - warmed_up["empirical purity"]).abs() < 0.02).all()
 
 # %% [markdown]
-# After one epoch the Gaussian boundary lies *above* most of the clean triplets. The clamp gives them all a fidelity of
-# 0, the same as the worst noise, and the share rule fills its quota by lottery. Purity is little above the 0.5 of
-# keeping at random. The model is not wholly to blame: with the empirical boundary, the very same similarities give a
-# purer set. The Gaussian boundary has erased an order that was there. Later both boundaries sink, most steeply when
-# unlearning starts, and give the same purity.
+# After one epoch, the Gaussian boundary lies *above* most of the clean triplets (left panel). The clamp gives all of
+# those triplets a fidelity of 0, the same as the worst noise (middle panel). The share rule must still keep half of the
+# batch, so it chooses among the tied triplets at random, and the purity is little above the 0.5 of a random choice
+# (right panel).
 #
-# How can nonsense outscore real matches? Let us try other pairs of images as reference and target, under the same
-# random texts, and print their mean similarity.
+# The weak model is only part of the problem. With the empirical boundary, the very same similarities give a purer set
+# (on this one seed). So the similarities did hold useful information, and the Gaussian boundary erased it.
+#
+# The failure is temporary. Later in training, both boundaries sink below nearly all of the clean triplets, most steeply
+# when unlearning starts, and the two samplers give the same purity.
+#
+# ### Why noise images score so high
+#
+# How can random triplets score higher than real matches? To find out, we give the model five different kinds of image
+# pair as the reference and the target, always with random texts, and print the mean similarity for each kind. We also
+# print how similar two noise images are according to the backbone alone.
 
 # %% tags=["nbval-ignore-output"]
 static, real, texts = pick(features.noise["gaussian"], 1024), pick(images, 1024, 1), pick(everything.text, 1024, 2)
@@ -700,37 +916,53 @@ print(f"The backbone's cosine between two noise images: {alike:.2f}\n")
 print(levels.rename_axis(columns="reference, target").round(2) + 0.0)
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("all static looks the same"):
+# Checks on the text below
+with finding("the features of any two noise images are almost identical"):
     assert alike > 0.95
-with finding("Two different noise images score about the same as one used twice"):
-    assert levels["after one epoch"]["garment, the same garment"] > early["clean upper quartile"] - 0.02
+with finding("Two different noise images score about the same as one noise image used twice"):
     assert ((levels.loc["noise, other noise"] - levels.loc["noise, the same noise"]).abs() < 0.06).all()
-with finding("Swap the target for a garment, and the score drops."):
-    assert (
-        levels.loc["noise, other noise"] > levels.loc[["noise, garment", "garment, other garment"]].max() + 0.03
-    ).all()
+with finding("which is more than most clean triplets score"):
+    assert levels["after one epoch"]["garment, the same garment"] > early["clean upper quartile"] - 0.02
+with finding("When the two images really look different, the similarity drops"):
+    different = levels.loc[["noise, garment", "garment, other garment"]].max()
+    assert (levels.loc["noise, other noise"] > different + 0.03).all()
 
 # %% [markdown]
-# Two noise images have nothing in common pixel by pixel, but the backbone reports *what an image looks like*, and all
-# static looks the same. Two different noise images score about the same as one used twice and, after one epoch, as one
-# garment used twice. Swap the target for a garment, and the score drops. **A Gaussian triplet is a pair of look-alikes
-# with an irrelevant text, just like hard noise.** That explains the high boundary of section 3, and uniform or Laplace
-# static is no different.
+# Two noise images have nothing in common pixel by pixel. But the backbone describes *what an image looks like*, and all
+# static looks the same, so the features of any two noise images are almost identical.
 #
-# This can be a virtue, since it discounts some of what likeness alone would earn. It fails when the model still goes by
-# likeness more than by the text, for a clean triplet's images *differ*, and so lose to the look-alike static. Our
-# warm-up outlasts that stage; with `warmup_epochs=1`, GFQ would start in the middle of it. Another dataset or backbone
-# may take longer to leave it. If more than a share $\omega$ of the fidelities are 0, the split is partly a lottery:
-# lengthen the warm-up, or try `sampler="empirical"`. A run that ends with nearly all of them at 0 says that GFQ is
-# blind, and [lesson 05](05_benchmark.ipynb) shows where the boundary lies over a pretrained backbone.
+# The table shows the consequence. Two different noise images score about the same as one noise image used twice. After
+# one epoch they also score about the same as one garment used twice, which is more than most clean triplets score. When
+# the two images really look different, the similarity drops, as the last two rows show.
+#
+# So **a Gaussian random triplet is a pair of look-alike images with an irrelevant text, just like hard noise**. This
+# explains why the boundary in section 3 lay above the chance level. The same holds for uniform and Laplace noise
+# images.
+#
+# A high boundary can be useful, because it discounts some of the similarity that a triplet earns from the likeness of
+# its images alone. But it fails while the model still relies more on likeness than on the text. The two images of a
+# clean triplet *differ*, so such a model scores them below two noise images, which look the same.
+#
+# ### What to do when GFQ chooses at random
+#
+# In our run, the three epochs of warm-up outlast this early stage. With `warmup_epochs=1`, GFQ would start in the
+# middle of it, and with another dataset or backbone the stage may last longer.
+#
+# The symptom is easy to check. If more than a share $\omega$ of the fidelities are 0, then the partition is partly
+# random. In that case, lengthen the warm-up, or try `sampler="empirical"`. When a training run ends with nearly all
+# fidelities at 0, the library warns you that "GFQ is blind". Later in the course, [lesson 05](05_benchmark.ipynb) shows
+# where the boundary lies with a larger pretrained backbone.
 #
 # ## Exercises
 #
-# ### Exercise 1 (easy): the best that the share rule can do
+# In each exercise, replace the `raise` with your own code and run the cell. The check prints "Correct." or gives you a
+# hint.
 #
-# Our $\sigma = 0.5$ flatters $\omega = 0.5$. Suppose that fidelity were perfect, and ranked every clean triplet above
-# every noisy one. What purity would the share rule reach, for any $\sigma$ and any $\omega$ below 1?
+# ### Exercise 1 (easy): the highest purity that the share rule can reach
+#
+# In this lesson $\sigma$ and $\omega$ were both 0.5, which is the best case for the share rule. Suppose that fidelity
+# were perfect, so that it ranked every clean triplet above every wrong one. What purity would the share rule reach?
+# Write a function that gives the answer for any $\sigma$, and for any $\omega$ below 1.
 
 
 # %%
@@ -748,15 +980,17 @@ check_best_purity(best_purity)
 #     return min(1, (1 - sigma) / (1 - omega))
 # ```
 #
-# The rule keeps $1 - \omega$ of the batch, and only $1 - \sigma$ is clean. At $\sigma = 0.8$ the "clean" half is at
-# best 40% clean. At $\sigma = 0.2$ it can be pure, but three in eight clean triplets are then called noisy.
+# The rule keeps a share $1 - \omega$ of the batch, but only a share $1 - \sigma$ of the batch is clean. With
+# $\omega = 0.5$ and $\sigma = 0.8$, at most 40% of the kept triplets can be clean. With $\sigma = 0.2$ the kept half
+# can be pure, but then three in every eight clean triplets are called noisy.
 #
 # </details>
 #
-# ### Exercise 2 (medium): a boundary with no sampling
+# ### Exercise 2 (medium): a boundary without sampling
 #
-# Given `queries` and `targets`, each `[N, D]`, return the mean of $S_{ij}$ over all pairs with $i \ne j$. Do it without
-# building the $N \times N$ matrix.
+# The empirical sampler estimates the chance level from $K$ random pairs. We can instead use *all* of the mismatched
+# pairs. Given `queries` and `targets`, each of shape `[N, D]`, return the mean of $S_{ij}$ over all pairs with
+# $i \ne j$. Do this without building the $N \times N$ matrix.
 
 
 # %%
@@ -776,16 +1010,18 @@ check_exact_boundary(exact_boundary)
 #     return (all_pairs - (queries * targets).sum()) / (count * (count - 1))
 # ```
 #
-# As in section 1, a sum of products is the product of the sums; then take off the diagonal. A batch gives this for
-# free, and it is far steadier than four samples.
+# As in section 1, the sum of the dot products over all pairs equals the dot product of the two sums. We then subtract
+# the $N$ matching pairs, and divide by the number of pairs that are left. This boundary costs almost nothing to compute
+# from a training batch, and it varies far less than a mean of four samples.
 #
 # </details>
 #
-# ### Exercise 3 (hard): where does the threshold rule cut?
+# ### Exercise 3 (hard): the similarity at which the threshold rule cuts
 #
-# The threshold rule is also just a cut in similarity. Given the boundary `level`, the batch's highest similarity `best`
-# (above the boundary) and $0 \lt \omega \le 1$, all plain floats, return the lowest similarity that it keeps, in closed
-# form.
+# Fidelity rises with similarity, so the threshold rule keeps exactly those triplets whose similarity is above some
+# value. Find that value in closed form. You are given the boundary `level`, the batch's highest similarity `best`,
+# which is above the boundary, and $0 \lt \omega \le 1$. All three are plain floats. Return the lowest similarity that
+# the rule keeps.
 
 
 # %%
@@ -808,32 +1044,39 @@ check_threshold_cut(threshold_cut)
 #     return level + math.sqrt((1 - math.sqrt(1 - 4 * needed)) / 2)
 # ```
 #
-# With $y = x^2$, solve $y(1 - y) = \omega \mathcal{F}_{\max}$ and take the smaller root. For small $x$ the cut lies a
-# share $\sqrt{\omega}$ of the way from the boundary to the best triplet, so one outlier raises the bar for its whole
-# batch.
+# Write $y = x^2$, and let $\mathcal{F}_{\max}$ be the fidelity of the best triplet. The cut lies where
+# $y(1 - y) = \omega \mathcal{F}_{\max}$. This is a quadratic equation in $y$, and we want the smaller root, which is on
+# the rising side of the curve.
+#
+# For small $x$, the cut lies a share $\sqrt{\omega}$ of the way from the boundary to the best triplet. So a single
+# triplet with an unusually high similarity raises the cut for its whole batch.
 #
 # </details>
 #
-# ## What we found
+# ## Summary
 #
-# - Random directions are nearly orthogonal, but learned features fill cones. The cosine of "unrelated" is the product of the
-#   cones' axes, and it moves as the model trains.
-# - GFQ estimates a boundary from $K$ random triplets, scores the height above it, and cuts the batch at $\omega$.
-# - Under the share rule the boundary acts only through ties. The sampler and $K$ matter under the threshold rule.
-# - Under hard noise GFQ is purer than the small-loss mixture, as the paper reports, though here largely because it keeps less.
-#   Some hard noise gets past both.
-# - To the backbone, all noise images look alike. So the Gaussian boundary lies above chance, and early in training above most
-#   clean triplets.
+# - Random directions are nearly orthogonal, but learned features fill cones. The chance level of the similarity is the
+#   dot product of the cones' axes, and it moves as the model trains.
+# - GFQ estimates a boundary from $K$ random triplets, gives each triplet a fidelity according to its height above the
+#   boundary, and uses $\omega$ to partition the batch into clean and noisy.
+# - Under the share rule, the boundary matters only when it makes triplets tie. Under the threshold rule, the sampler
+#   and $K$ matter too.
+# - Under hard noise, GFQ kept a purer set than the small-loss mixture, as the paper reports. In our experiment, which
+#   is one seed, the main reason was that GFQ keeps fewer triplets. Some hard noise gets past both methods.
+# - To the backbone, all noise images look alike. So the Gaussian boundary lies above the chance level, and early in
+#   training it lies above most clean triplets.
 #
-# ## What to read next
+# ## Next lesson and further reading
 #
-# [Lesson 02](02_nbl_negative_composition.ipynb) asks what to do with a triplet once it is called noisy. The ideas here
-# come from:
+# GFQ tells us which triplets are probably wrong. [Lesson 02](02_nbl_negative_composition.ipynb) asks what we should do
+# with them. The ideas of this lesson come from these sources:
 #
-# - Li, Hu, Chen, Zhang, Fu and Nie, *ConeSep: Cone-based Robust Noise-Unlearning Compositional Network for Composed Image
-#   Retrieval* (CVPR 2026), for GFQ.
-# - Liang, Zhang, Kwon, Yeung and Zou, *Mind the Gap: Understanding the Modality Gap in Multi-modal Contrastive Representation
-#   Learning* (NeurIPS 2022), for why networks make cones.
-# - Vershynin, *High-Dimensional Probability* (2018), chapter 3, for random directions.
-# - Li, Socher and Hoi, *DivideMix: Learning with Noisy Labels as Semi-supervised Learning* (ICLR 2020), for the mixture of losses.
-# - Li, He, Liu, Zhou, Peng and Hu, *Learning with Noisy Triplet Correspondence for Composed Image Retrieval* (CVPR 2025), for TME.
+# - **GFQ.** Li, Hu, Chen, Zhang, Fu and Nie, *ConeSep: Cone-based Robust Noise-Unlearning Compositional Network for
+#   Composed Image Retrieval*, CVPR 2026.
+# - **Why networks make cones.** Liang, Zhang, Kwon, Yeung and Zou, *Mind the Gap: Understanding the Modality Gap in
+#   Multi-modal Contrastive Representation Learning*, NeurIPS 2022.
+# - **Random directions.** Vershynin, *High-Dimensional Probability*, 2018, chapter 3.
+# - **The mixture over the losses.** Li, Socher and Hoi, *DivideMix: Learning with Noisy Labels as Semi-supervised
+#   Learning*, ICLR 2020.
+# - **TME.** Li, He, Liu, Zhou, Peng and Hu, *Learning with Noisy Triplet Correspondence for Composed Image Retrieval*,
+#   CVPR 2025.

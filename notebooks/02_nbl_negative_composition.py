@@ -15,32 +15,44 @@
 # ---
 
 # %% [markdown]
-# # 02 · Learning what a query is not
+# # 02 · Negative Boundary Learning: a robust loss, and an anchor for each query
 #
-# **When a training example may be wrong, what can we still safely teach with it?**
+# When a training example may be wrong, what can we still safely teach a model with it?
 #
-# ConeSep, the method of the paper that this course follows, learns image search from partly wrong data. Its second
-# part, Negative Boundary Learning (NBL), gives two answers. Teach only which images a query does *not* match. And
-# learn, for each query, a second vector that stands for its opposite. We derive both, train them, and then test whether
-# that vector means what the paper says it means.
+# ConeSep, the method that this course teaches, learns image search from data that is partly wrong. Its second module,
+# **Negative Boundary Learning** (NBL), gives two answers to our question. The first is a loss that teaches only which
+# images a query does *not* match. The second is an extra vector for each query, called its *anchor*, which is meant to
+# stand for the opposite of what the query asks for. In this lesson we derive the loss and train the anchors. Then we
+# test whether an anchor really means what the paper says it means.
 #
-# **You will be able to** derive why a complementary loss resists wrong pairs, train an anchor, and design a control that
-# tests what a learned vector means.
+# **You will be able to** explain why a complementary loss resists wrong examples, train an anchor, and design a control
+# experiment that tests what a learned vector means.
 #
-# **It assumes** PyTorch and a contrastive loss; [00](00_ntc_noise.ipynb) helps. **It takes** about 45 minutes to read
-# and a minute to run. The [glossary](../docs/glossary.md) has the notation.
+# **This lesson assumes** PyTorch, the chain rule, and lessons [00](00_ntc_noise.ipynb) and [01](01_gfq_geometry.ipynb),
+# whose main terms we recall below. **It takes** about 45 minutes to read and a minute to run.
+# [The glossary](../docs/glossary.md) lists every symbol.
 #
-# ## The setting
+# **To experiment,** change the constant `SIGMA` and run the cells from there on. If a cell would use values that were
+# made with the old constant, it prints an "Out of date" note that names the cells to run again. The folded cells check
+# the text against your results, and tell you if a sentence no longer holds.
 #
-# In *composed retrieval* a query is a **reference** image and a **text** that asks for a change, such as a red dress and
-# "is blue instead". The answer is a **target** image. We train on such triplets, of which a share $\sigma$, here 0.2,
-# is wrong: one of the three parts comes from another triplet. The rest are *clean*. Our data is *wardrobe*:
-# Fashion-MNIST garments with generated dye and generated texts, so we know every image's *attributes*: its category,
-# colour and pattern.
+# ## What you need from lessons 00 and 01
 #
-# A small network over frozen features, the *composer*, turns reference and text into a unit vector $F_c$, and the target
-# into a unit vector $F_t$. We write $s$ for the cosine. In a batch of $B = 128$ triplets,
-# $S_{ij} = s(F_{c,i}, F_{t,j})$, so the labelled pairs lie on the diagonal.
+# - In composed image retrieval, a query is a **reference** image and a **text** that asks for a change, such as a red
+#   dress and "is blue instead". The answer is a **target** image. A training example is a **triplet** of these three
+#   parts.
+# - Our dataset is **wardrobe**: garments from Fashion-MNIST, with generated colours, patterns and texts. We know the
+#   three **attributes** of every image: its category, its colour and its pattern.
+# - We corrupt a share $\sigma$ of the triplets, here 0.2, by replacing one of their parts with a part of another
+#   triplet. We call these triplets **wrong**, and the others **clean**.
+# - A frozen backbone turns images and texts into features. We use the backbone called `small`, which is ResNet-18 and
+#   MiniLM. The **composer** is the small network that we train on those features. It turns the reference and the text
+#   into a unit vector $F_c$, the query, and it turns the target into a unit vector $F_t$.
+# - We write $s$ for the cosine similarity. In a batch of $B = 128$ triplets, $S_{ij} = s(F_{c,i}, F_{t,j})$, so the
+#   labelled pairs lie on the diagonal of $S$.
+# - ConeSep's first module, Geometric Fidelity Quantization (GFQ), guesses which triplets of each batch are wrong.
+#
+# The diagram below shows where NBL stands in ConeSep.
 
 # %% tags=["nbval-ignore-output"]
 import ipywidgets
@@ -59,40 +71,53 @@ from conesep_lib.course.plots.widgets import explore
 from conesep_lib.course.stale_cells import watch_cells
 from conesep_lib.datasets import wardrobe
 
-watch_cells()
+watch_cells()  # prints the "Out of date" notes
 show(method_figure("NBL"), "02_overview")
-SIGMA = 0.2
+
+# %% tags=["nbval-ignore-output"]
+SIGMA = 0.2  # the share of the triplets that we corrupt
+assert 0.01 <= SIGMA <= 0.99, "The lesson needs both clean and wrong triplets: choose SIGMA from 0.01 to 0.99."
+setting = f"wardrobe, small backbone, σ = {SIGMA}"  # for the figures' titles
 experiment = prepare(Config(sigma=SIGMA, device="cpu"))  # corrupts the triplets and loads the frozen features
 dataset, features = experiment.dataset, experiment.features
 tau, B = experiment.config.tau, experiment.config.batch_size
 
 # %% [markdown]
-# ## 1. A loss that only says no
+# ## 1. The robust loss: learning from complementary labels
 #
-# A softmax with temperature $\tau = 0.07$ turns each row of $S$ into the model's belief about which image answers
-# query $i$. The usual contrastive loss, InfoNCE, asks for belief in the labelled one:
+# We start from InfoNCE, the usual contrastive loss. A softmax with the temperature $\tau = 0.07$ turns row $i$ of $S$
+# into probabilities: $p_{ij}$ is the model's probability that image $j$ is the answer to query $i$. InfoNCE rewards a
+# high probability for the labelled target:
 #
 # $$
 # p_{ij} = \frac{\exp(S_{ij}/\tau)}{\sum_k \exp(S_{ik}/\tau)}, \qquad L_{\text{InfoNCE}} = -\frac{1}{B} \sum_i \log p_{ii}
 # $$
 #
-# Each row thus rests on one statement, "image $i$ is the answer", which is false with probability $\sigma$. But the row
-# holds $B - 1$ other statements: "image $j$ is *not* the answer". Nearly all of those are true whether or not the triplet
-# is, since a garment drawn at random seldom fits. They are called *complementary labels*.
+# In each row, InfoNCE relies on a single statement: "image $i$ is the answer to query $i$". In our data, that statement
+# is false with probability $\sigma$.
 #
-# Let us train on those alone. The model gives "not $j$" the probability $1 - p_{ij}$. Treat the statements as
-# independent, multiply their probabilities, take minus the logarithm, and average over the rows:
+# But each row also implies $B - 1$ other statements, one for every other target in the batch: "image $j$ is *not* the
+# answer to query $i$". A garment that is drawn at random seldom fits a query, so nearly all of these statements are
+# true, even when the triplet is wrong. A label that says what an example is not is called a **complementary label**.
+#
+# So let us train on the complementary labels alone. The model gives the statement "not image $j$" the probability
+# $1 - p_{ij}$. We treat the statements of a row as independent and multiply their probabilities. Then we take the
+# negative logarithm, and average over the rows:
 #
 # $$
 # L_{\text{robust}} = -\frac{1}{B} \sum_i \sum_{j \ne i} \log (1 - p_{ij})
 # $$
+#
+# ConeSep takes this **robust loss** from RCL (Hu et al., 2023), an earlier method for image-text pairs that are partly
+# mismatched. It is also known as the *complementary contrastive loss*. As in the other lessons, `assert_close` confirms
+# that our code agrees with the course's library.
 
 
 # %%
 def robust_by_row(S):
     p = (S / tau).softmax(1)  # [B, B]
-    rivals = p.masked_fill(torch.eye(len(S), dtype=torch.bool), 0)  # log(1 - 0) adds nothing
-    return -torch.log(1 - rivals).sum(1)  # [B]
+    others = p.masked_fill(torch.eye(len(S), dtype=torch.bool), 0)  # on the diagonal, log(1 - 0) adds nothing
+    return -torch.log(1 - others).sum(1)  # [B]
 
 
 torch.manual_seed(0)
@@ -100,25 +125,29 @@ example = 0.6 * torch.rand(6, 6, dtype=torch.float64) - 0.3  # made-up cosines, 
 assert_close(robust_by_row(example).mean(), nbl.robust_loss(example, tau))
 
 # %% [markdown]
-# An `assert_close` checks our lines against the library or autograd. The folded cells check the claims of the prose.
+# ### Why the robust loss resists wrong triplets
 #
-# The label seems to have vanished. Yet each row of $p$ sums to 1, so pushing down the other images, the *rivals*, must
-# lift $p_{ii}$. Both losses want the same thing. They differ in how hard they insist, and to see that we need the
-# gradient.
+# The probability $p_{ii}$ of the labelled target does not appear in the formula, so how can this loss teach the model
+# to find its targets? The answer is that each row of $p$ sums to 1. When the loss pushes down the probabilities of the
+# other targets, $p_{ii}$ has to rise. Both losses are therefore smallest when $p_{ii} = 1$. They differ in how strongly
+# they push each triplet towards that goal, and to see the difference we need their gradients.
 #
-# The *pull* on a labelled pair is how fast its row's loss falls as its logit $S_{ii}/\tau$ rises. Raising that logit
-# changes $p_{ii}$ at the rate $p_{ii}(1 - p_{ii})$, and each rival $p_{ij}$ at the rate $-p_{ii} p_{ij}$. The chain
-# rule gives
+# We define the **pull** on a triplet as the negative derivative of its row's loss with respect to its logit
+# $S_{ii}/\tau$. The larger the pull, the harder a gradient step draws the query and its labelled target together. For a
+# softmax, the derivative of $p_{ii}$ with respect to that logit is $p_{ii}(1 - p_{ii})$, and the derivative of every
+# other $p_{ij}$ is $-p_{ii} p_{ij}$. The chain rule then gives
 #
 # $$
 # \text{pull}_{\text{InfoNCE}} = 1 - p_{ii}, \qquad \text{pull}_{\text{robust}} = p_{ii} \sum_{j \ne i} \frac{p_{ij}}{1 - p_{ij}}
 # $$
+#
+# We check both formulas against autograd.
 
 
 # %%
 def pulls(p):
-    rivals = p.masked_fill(torch.eye(len(p), dtype=torch.bool), 0)
-    return {"InfoNCE": 1 - p.diagonal(), "L_robust": p.diagonal() * (rivals / (1 - rivals)).sum(1)}
+    others = p.masked_fill(torch.eye(len(p), dtype=torch.bool), 0)
+    return {"InfoNCE": 1 - p.diagonal(), "L_robust": p.diagonal() * (others / (1 - others)).sum(1)}
 
 
 logits = (example / tau).requires_grad_()
@@ -128,13 +157,19 @@ for name, pull in pulls(logits.detach().softmax(1)).items():
     assert_close(pull, -gradient.diagonal())
 
 # %% [markdown]
-# Now think of a wrong pair. The model has learned enough from the other triplets to disbelieve it, so $p_{ii}$ is near 0.
-# InfoNCE's pull is then near 1, its largest: the less plausible a label, the harder it is taught. The robust pull carries
-# the factor $p_{ii}$. When the rest of the belief is spread over many rivals, each denominator is near 1, so the sum is
-# about $1 - p_{ii}$ and the pull about $p_{ii}(1 - p_{ii})$, which fades to nothing.
+# Now consider a wrong triplet. Once the model has learned something from the clean triplets, it finds the wrong
+# triplet's target implausible, so $p_{ii}$ is near 0.
 #
-# We can watch this on real batches. We train for three epochs with $L_{\text{robust}}$ alone, and work out what each loss
-# would do next to every triplet. The record of which triplets are wrong is used only to sort the results.
+# - Under InfoNCE, the pull is then near 1, its largest possible value. The less plausible a label is, the harder
+#   InfoNCE teaches it.
+# - Under the robust loss, the pull has the factor $p_{ii}$. Suppose that the rest of the probability is spread over
+#   many other targets. Then each denominator $1 - p_{ij}$ is near 1, the sum is about $1 - p_{ii}$, and the pull is
+#   about $p_{ii}(1 - p_{ii})$. This goes to 0 as $p_{ii}$ goes to 0, so the robust loss almost ignores an implausible
+#   label.
+#
+# Let us see whether this happens on real batches. We train a model for three epochs with $L_{\text{robust}}$ alone.
+# Then we compute the pull that each of the two losses would put on every training triplet. We use our record of which
+# triplets are wrong only to group the results.
 
 # %% tags=["nbval-ignore-output"]
 short = experiment.replace(epochs=3, warmup_epochs=3)  # the same data; section 3 explains the warm-up
@@ -144,13 +179,13 @@ batches = batches[: len(batches) // B * B].view(-1, B)  # [batches, B] triplet i
 
 
 @torch.no_grad()
-def beliefs(composer, data, ids):
+def probabilities(composer, data, ids):
     batch = data.batch(ids)
     S = composer.query(batch.reference, batch.text) @ composer.target(batch.target).T
     return (S.double() / tau).softmax(1)  # p: [B, B]
 
 
-by_batch = [pulls(beliefs(robust_only, experiment.data, ids)) for ids in batches]
+by_batch = [pulls(probabilities(robust_only, experiment.data, ids)) for ids in batches]
 measured = {name: torch.cat([pull[name] for pull in by_batch]) for name in by_batch[0]}
 # kind: 0 is clean; 1, 2 and 3 have a wrong reference, text and target.
 kind, wrong = experiment.record.kind[batches.flatten()], ~experiment.record.is_clean[batches.flatten()]
@@ -159,43 +194,51 @@ wasted = {name: float(pull[wrong].sum() / pull.sum()) for name, pull in measured
 for name, share in wasted.items():
     print(f"{name}: {share:.0%} of all pull goes to the {wrong.float().mean():.0%} of triplets that are wrong")
 
-belief = torch.linspace(0, 1, 101)
-# The two formulas, when the B - 1 rivals share the remaining belief equally.
-in_theory = {"InfoNCE": 1 - belief, "L_robust": belief * (1 - belief) / (1 - (1 - belief) / (B - 1))}
-show(nbl_plots.pull_figure(belief, in_theory, measured, kind), "02_pull")
+p_ii = torch.linspace(0, 1, 101)
+# The two formulas, when the B - 1 other targets share the remaining probability equally.
+in_theory = {"InfoNCE": 1 - p_ii, "L_robust": p_ii * (1 - p_ii) / (1 - (1 - p_ii) / (B - 1))}
+short_setting = f"{setting}, after epoch {short.config.epochs}"
+show(nbl_plots.pull_figure(p_ii, in_theory, measured, kind, short_setting), "02_pull")
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("InfoNCE pulls harder on wrong triplets than on clean ones."):
-    assert wasted["L_robust"] < 0.6 * wrong.float().mean() and wasted["InfoNCE"] > 1.15 * wrong.float().mean()
-with finding("a wrong text or reference keeps several times the pull of a wrong target"):
-    assert (
-        measured["L_robust"][kind == 2].mean() > 2 * measured["L_robust"][kind == 3].mean()
-    )  # wrong text, wrong target
+# Checks on the text below
+with finding("InfoNCE pulls harder on wrong triplets than on clean ones"):
+    assert wasted["InfoNCE"] > 1.15 * wrong.float().mean()
+with finding("The robust loss does the reverse"):
+    assert wasted["L_robust"] < 0.6 * wrong.float().mean()
+with finding("gets several times the pull of a triplet with a wrong target"):
+    assert all(measured["L_robust"][kind == k].mean() > 2 * measured["L_robust"][kind == 3].mean() for k in (1, 2))
 
 # %% [markdown]
-# InfoNCE pulls harder on wrong triplets than on clean ones. $L_{\text{robust}}$ does the reverse, with no attempt to
-# find them. There are two prices. A right triplet that the model finds difficult is let go too. And a wrong triplet
-# that the model *believes* is still taught: a wrong text or reference keeps several times the pull of a wrong target,
-# because half of its query still fits.
+# The left panel draws the two formulas, and the right panel shows the mean pull on each kind of real triplet, from
+# one seed. InfoNCE pulls harder on wrong triplets than on clean ones. The robust loss does the reverse, although it
+# makes no attempt to find out which triplets are wrong.
 #
-# ## 2. Why not correct the wrong triplets?
+# The robust loss has two weaknesses. First, it also ignores a clean triplet that the model finds difficult, because
+# that triplet has a small $p_{ii}$ too. Second, it still teaches a wrong triplet that the model finds plausible. A
+# triplet with a wrong text or a wrong reference gets several times the pull of a triplet with a wrong target, because
+# one part of its query still fits the target. So the robust loss alone is not enough.
 #
-# The worst such case is **hard noise**: a wrong text on a reference and target that look very alike. Suppose a detector
-# has flagged such a triplet, which is the business of [01](01_gfq_geometry.ipynb). The classic remedy for a wrong label
-# is to replace it with the model's own guess, a *pseudo-label*. Here that would be the image in the batch with the
-# largest $p_{ij}$.
+# ## 2. Why we do not simply correct the wrong triplets
 #
-# Let us grant this remedy a perfect detector and mark its guesses. A guess *fits* if it has the attributes that the text
-# names, and the reference's attributes otherwise. We mark the model above on its wrong targets, and a second model,
-# trained with hard noise only, on its wrong texts.
+# The wrong triplets that a model finds most plausible are **hard noise**: a wrong text between a reference and a target
+# that look very alike. Suppose that a detector, such as GFQ from [lesson 01](01_gfq_geometry.ipynb), has flagged such a
+# triplet. What should we do with it?
+#
+# In classification, the classic remedy is to replace a wrong label with the model's own prediction, which is called a
+# *pseudo-label*. For us, the pseudo-label of query $i$ would be the image in the batch that has the largest $p_{ij}$.
+#
+# Let us test this remedy under ideal conditions, by giving it a perfect detector. For every wrong triplet, we check
+# whether the model's guess *fits* the query. A guess fits if it has the attributes that the text asks for, and has the
+# reference's attributes otherwise. We test two cases: the model above on its triplets with a wrong target, and a second
+# model, trained with hard noise only, on its triplets with a wrong text.
 
 # %% tags=["nbval-ignore-output"]
 # A number for each image's true category, colour and pattern: [images, 3].
 attributes = torch.from_numpy(np.unique(wardrobe.looks(), return_inverse=True)[1]).view(-1, 3)
 
 
-def mark_guesses(run, composer, kind):
+def guess_outcomes(run, composer, kind):
     references, _, targets = run.data.triplets.T
     # A text names what differs between the two images that it was first written for.
     # dataset.train holds the uncorrupted triplets, and donor is the triplet that a wrong text came from.
@@ -203,7 +246,7 @@ def mark_guesses(run, composer, kind):
     old, new = attributes[written_for[:, 0]], attributes[written_for[:, 2]]
     wanted = torch.where(old != new, new, attributes[references])  # [N, 3]
 
-    guesses = torch.cat([ids[beliefs(composer, run.data, ids).argmax(1)] for ids in batches])
+    guesses = torch.cat([ids[probabilities(composer, run.data, ids).argmax(1)] for ids in batches])
     rows = batches.flatten()
     fits, same = (attributes[targets[guesses]] == wanted[rows]).all(1), guesses == rows
     outcomes = {"fits the query": fits, "the same wrong target": same & ~fits, "another wrong image": ~same & ~fits}
@@ -213,39 +256,50 @@ def mark_guesses(run, composer, kind):
 
 hard = short.replace(method="robust", noise="hard")
 outcomes = {
-    "wrong target": mark_guesses(experiment, robust_only, "target"),
-    "hard noise (wrong text)": mark_guesses(hard, hard.trainer().fit().composer, "text"),
+    "wrong target": guess_outcomes(experiment, robust_only, "target"),
+    "hard noise (wrong text)": guess_outcomes(hard, hard.trainer().fit().composer, "text"),
 }
-show(nbl_plots.guess_figure(outcomes), "02_guessed_labels")
+show(nbl_plots.guess_figure(outcomes, short_setting), "02_guessed_labels")
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("Guessing does badly on both."):
+# Checks on the text below
+with finding("In both cases, only a minority of the guesses fit the query"):
     assert all(outcome["fits the query"] < 0.3 for outcome in outcomes.values())
-with finding("the model often picks it again"):
+with finding("the model often picks the same wrong target again"):
     easy_repeats, hard_repeats = (outcome["the same wrong target"] for outcome in outcomes.values())
     assert easy_repeats < 0.04 and hard_repeats > 0.1
 
 # %% [markdown]
-# Guessing does badly on both. A classifier always has the right class among its outputs, but a batch of 128 images need
-# not hold any answer to the query. Hard noise adds a failure of its own. The labelled target looks so like the reference
-# that the model often picks it again, and the "correction" teaches the same mistake with new confidence. Nor would a
-# better search restore the triplet. Its target was never at fault: its text was, and the guess starts from that text.
+# In both cases, only a minority of the guesses fit the query. Pseudo-labels work in classification because the right
+# class is always among the classifier's outputs. In retrieval, a batch of 128 images may not contain any answer to the
+# query.
 #
-# So we would sooner *unlearn* the triplet, by moving its query away from its target. But away to where? Our vectors
-# have $D = 128$ dimensions, so almost every direction leads away, and many of them lead into other garments' territory.
-# The paper calls this **negative anchor deficiency**. We want an *anchor*: a known place, for each query, to which a
-# wrong triplet can be sent.
+# Hard noise adds a second problem. The labelled target looks so much like the reference that the model often picks the
+# same wrong target again (the middle pair of bars, from one seed). The "correction" then teaches the same mistake with
+# more confidence. Even a perfect search would not restore such a triplet. The wrong part is the text, and the search
+# for a new target starts from that wrong text.
 #
-# ## 3. Building the anchor
+# So instead of correcting a wrong triplet, we would like to *unlearn* it, by moving its query away from its target. But
+# in which direction should the query move? Our vectors have $D = 128$ dimensions, so almost every direction leads away
+# from the target, and many of those directions lead towards other garments, which do not fit the query either. The
+# paper calls this problem **negative anchor deficiency**. What we lack is an **anchor**: a known point, one for each
+# query, towards which we can move the query if its triplet is wrong.
 #
-# Besides the reference and the text, the composer takes a *prompt*, a learned vector that is the same for all queries.
-# Ours is added to a hidden layer. NBL gives the composer a second prompt. The same weights on the same inputs then
-# yield a second unit vector, the **diagonal negative composition** $F_{neg}$. This is the anchor. Nothing makes it
-# negative yet. That is the job of two losses.
+# ## 3. The anchor and its two losses
 #
-# The *target-oriented* loss reverses the labels of the batch: $F_{neg}$ should be unlike its own target and like all
-# the others. Each pair is a separate yes-or-no question, with the sign $t_{ii} = -1$, and $t_{ij} = +1$ elsewhere:
+# NBL lets the composer produce the anchor itself. Besides the reference and the text, the composer has a third input,
+# called a **prompt**. The prompt is a learned vector that is the same for all queries, and our composer adds it to one
+# of its hidden layers. NBL gives the composer a second prompt. With the first prompt, the composer outputs the query
+# $F_c$. With the second prompt, the same weights and the same inputs give a second unit vector, $F_{neg}$. This vector
+# is the anchor. The paper calls it the *diagonal negative composition*.
+#
+# So far, nothing makes $F_{neg}$ the opposite of anything. NBL trains it with two losses.
+#
+# ### The target-oriented loss, L_inter
+#
+# The first loss reverses the labels of the batch. An anchor should be *dissimilar* to its own triplet's target, and
+# *similar* to all of the other targets. The loss treats each pair of an anchor and a target as a separate binary
+# classification. The sign $t_{ij}$ is the label: $t_{ii} = -1$ for the own target, and $t_{ij} = +1$ for the others.
 #
 # $$
 # L_{\text{inter}} = -\frac{1}{B^2} \sum_{i,j} \log \operatorname{sigmoid}\left( t_{ij} \cdot s(F_{neg,i}, F_{t,j}) / \tau \right)
@@ -261,10 +315,15 @@ def inter_by_hand(negative_to_target):
 assert_close(inter_by_hand(example), nbl.inter_loss(example, tau))
 
 # %% [markdown]
-# The *query-oriented* loss sets the angle between the two vectors. Why not simply ask for $F_{neg} = -F_c$? That vector
-# would be unlike the query in everything, the kind of garment included, and the anchor should oppose only the change.
-# NBL asks for a right angle, a cosine of 0. With $c_i = s(F_{c,i}, F_{neg,i})$ and $[x]_+ = \max(x, 0)$, it charges for
-# leaving a narrow band. Ours runs from $\alpha_1 = -0.02$ to $\alpha_2 = 0.02$:
+# ### The query-oriented loss, L_intra
+#
+# The second loss sets the angle between the anchor and its query. You might expect the opposite of $F_c$ to be $-F_c$.
+# But $-F_c$ differs from the query in every respect, including the kind of garment, whereas the anchor should oppose
+# only the change that the text asks for. So NBL asks for a right angle instead, which is a cosine of 0.
+#
+# Write $c_i = s(F_{c,i}, F_{neg,i})$ for the cosine between a query and its anchor, and $[x]_+ = \max(x, 0)$. The loss
+# is zero while $c_i$ stays in a narrow band from $\alpha_1$ to $\alpha_2$, and it grows linearly outside that band. We
+# use $\alpha_1 = -0.02$ and $\alpha_2 = 0.02$.
 #
 # $$
 # L_{\text{intra}} = \frac{1}{B} \sum_i \left( [c_i - \alpha_2]_+ + [\alpha_1 - c_i]_+ \right)
@@ -280,7 +339,10 @@ c = torch.tensor([-0.5, -0.03, -0.01, 0.015, 0.1, 0.9])  # below the band, insid
 assert_close(intra_by_hand(c), nbl.intra_loss(c))
 
 # %% [markdown]
-# ConeSep's first few epochs, the *warm-up*, train on all three losses, with weights $\zeta = \nu = 0.5$:
+# ### The warm-up loss
+#
+# ConeSep begins with a few epochs of **warm-up**, in which it does not yet try to find the wrong triplets. During the
+# warm-up it trains on the sum of the three losses that we have now seen, with the weights $\zeta = \nu = 0.5$:
 #
 # $$
 # L_{\text{warm-up}} = L_{\text{robust}} + \zeta L_{\text{intra}} + \nu L_{\text{inter}}
@@ -299,11 +361,16 @@ fresh.composer.eval()  # without dropout, two passes agree
 assert_close(warm_up_loss(fresh.composer, first_batch), sum(fresh.method(fresh.composer, first_batch).values()))
 
 # %% [markdown]
-# ## 4. The two losses, alone and together
+# ## 4. What each anchor loss does: an ablation
 #
-# To see what each term does, we switch it off. Here are four runs of three epochs from the same starting weights, all
-# with $L_{\text{robust}}$. We look at the evaluation queries, which are clean and whose garments were never trained on.
-# The *score*, out of 100, says how often a search with $F_c$ puts the target among its first few results.
+# To see what each of the two anchor losses does, we switch them off one at a time. Such an experiment is called an
+# *ablation*. We compare four models, each trained for three epochs from the same starting weights. All four use
+# $L_{\text{robust}}$. They add neither anchor loss, $L_{\text{intra}}$ alone, $L_{\text{inter}}$ alone, or both.
+#
+# We examine the models on the evaluation queries, which are clean and show garments that were not in the training set.
+# For each query, we compute the cosine of its anchor with three vectors: the query itself, its own target, and the
+# target of an unrelated query. We also print each model's *score*, a number out of 100 that says how often a search
+# with $F_c$ puts the target among the first few results.
 
 # %% tags=["nbval-ignore-output"]
 queries = dataset.evaluation[0]
@@ -330,45 +397,61 @@ composers = {
 }
 runs = {name: cosines_of_anchor(composer) for name, composer in composers.items()}
 scores = {name: short.evaluate(composer).score for name, composer in composers.items()}
-print("score:", ", ".join(f"{name} {score:.0f}" for name, score in scores.items()))
+for label, score in scores.items():
+    print(f"{label:<13}  score {score:.1f} ({score - scores['neither']:+.1f} against neither)")
 
-show(nbl_plots.ablation_figure(runs), "02_alone_and_together")
+show(nbl_plots.ablation_figure(runs, short_setting), "02_alone_and_together")
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("gives the right angle"):
+# Checks on the text below
+with finding("the anchor is nearly a copy of the query"):
     neither, intra, inter, both = ({name: values.mean() for name, values in run.items()} for run in runs.values())
-    assert neither["query"] > 0.6 and inter["query"] > 0.2 and abs(intra["query"]) < 0.15 and abs(both["query"]) < 0.15
-with finding("brings it near the images, but not to a right angle"):
-    assert min(inter["other"], both["other"]) > 0.2 > max(neither["other"], intra["other"])
-with finding("blue is still on the right"):
-    assert inter["own"] > inter["other"] and both["own"] > both["other"] and scores["both"] < scores["neither"] - 5
+    assert neither["query"] > 0.6
+with finding("the anchor is at a right angle to the query, but it is far from most targets"):
+    assert abs(intra["query"]) < 0.15 and max(neither["other"], intra["other"]) < 0.2
+with finding("the anchor moves close to all the targets, but it is not at a right angle to the query"):
+    assert inter["other"] > 0.2 and inter["query"] > 0.2
+with finding("the anchor is at a right angle to the query and also close to the targets"):
+    assert abs(both["query"]) < 0.15 and both["other"] > 0.2
+with finding("the blue histogram is still on the right"):
+    assert inter["own"] > inter["other"] and both["own"] > both["other"]
+with finding("scores more than 5 points below the model with neither"):
+    assert scores["both"] < scores["neither"] - 5
 
 # %% [markdown]
-# The top row compares $F_{neg}$ with its query, and the bottom row with targets. With **neither** loss, $F_{neg}$ is a
-# near copy of $F_c$, for the two share all but a prompt. **$L_{\text{intra}}$ alone** gives the right angle, but leaves
-# $F_{neg}$ far from most images. **$L_{\text{inter}}$ alone** brings it near the images, but not to a right angle. With
-# **both** it does both.
+# Each column of the figure is one model. The top row shows the cosine between the anchor and its query. The bottom row
+# shows the cosine between the anchor and its own target (blue) or an unrelated target (grey).
 #
-# One thing is missing. $L_{\text{inter}}$ asked for $F_{neg}$ to be *unlike* its own target, so the blue histogram should
-# lie to the left of the grey. With both losses the gap is narrow, but blue is still on the right. Count the terms: in
-# each row one says "move away" and 127 say "come closer", all with equal weight. The cheap answer is to sit in the
-# middle of all the images and pay for the one.
+# - With **neither** loss, the anchor is nearly a copy of the query, because the two share everything except the prompt.
+# - With $L_{\text{intra}}$ **alone**, the anchor is at a right angle to the query, but it is far from most targets.
+# - With $L_{\text{inter}}$ **alone**, the anchor moves close to all the targets, but it is not at a right angle to the
+#   query.
+# - With **both** losses, the anchor is at a right angle to the query and also close to the targets.
 #
-# The anchor is not free, either: the printed score for *both* is well below that for *neither*. That is no verdict on
-# the method, since nothing uses the anchor yet. On whole runs of a far larger model, the paper finds that removing
-# either loss hurts.
+# One goal has not been reached. $L_{\text{inter}}$ asks the anchor to be *dissimilar* to its own target, so the blue
+# histogram should lie to the left of the grey one. With both losses the two histograms are close together, but the blue
+# histogram is still on the right. We can see why by counting the terms of $L_{\text{inter}}$. In each row, one term
+# pushes the anchor away from a target, 127 terms pull it towards a target, and all have the same weight. The easiest
+# way to a low loss is to put the anchor in the middle of all the targets, and to accept the penalty from that one term.
 #
-# ## 5. How orthogonal is it?
+# Training the anchor also has a cost. On this one seed, the model with both losses scores more than 5 points below the
+# model with neither. We should not judge the method by this, because nothing makes use of the anchor during the
+# warm-up. In complete training runs of a far larger model, the paper finds that removing either loss lowers the score.
 #
-# Now we train ConeSep in full, for 20 epochs. After three of warm-up, $L_{\text{inter}}$ is dropped and an unlearning
-# loss takes its place, which draws doubtful queries towards their anchors and keeps trusted ones from theirs.
-# [03](03_sinkhorn.ipynb) and [04](04_train.ipynb) explain it.
+# ## 5. Is the anchor orthogonal to the query?
 #
-# The paper's evidence that NBL works is a histogram of the cosine $s(F_c, F_{neg})$, concentrated at 0. We draw it, and
-# add a control. Take two copies of any vector, and add a large offset $a$ to one and $b$ to the other. If $a$ and $b$
-# are orthogonal, the copies now nearly are too. To expose such offsets, we also subtract the mean $F_c$ from every
-# $F_c$, and the mean $F_{neg}$ from every $F_{neg}$.
+# Now we train ConeSep in full, for 20 epochs. After three epochs of warm-up, ConeSep drops $L_{\text{inter}}$ and adds
+# an *unlearning loss* in its place. The unlearning loss draws a query towards its anchor if GFQ calls the triplet
+# noisy, and keeps the query away from its anchor if GFQ calls the triplet clean. That is all we need to know about it
+# here; lessons [03](03_sinkhorn.ipynb) and [04](04_train.ipynb) derive it.
+#
+# As evidence that NBL works, the paper shows a histogram of the cosine $s(F_c, F_{neg})$, which is concentrated at 0.
+# We will draw the same histogram. But a cosine of 0 can have a trivial cause. Take two copies of any vector, and add a
+# large constant offset $a$ to one copy and a large constant offset $b$ to the other. If $a$ and $b$ are orthogonal,
+# then the two results are nearly orthogonal as well, although they carry exactly the same information.
+#
+# So we add a control that removes any constant offsets. We subtract the mean of all queries from every $F_c$, subtract
+# the mean of all anchors from every $F_{neg}$, and compute the cosine again.
 
 # %% tags=["nbval-ignore-output"]
 warmup, last = experiment.config.warmup_epochs, experiment.config.epochs
@@ -381,32 +464,43 @@ for epoch in range(1, last + 1):
         snapshots[epoch] = (*embed_queries(trainer.composer), images)
 
 stages = {}
-for stage, (Fc, Fneg, _) in {"After warm-up": snapshots[warmup], "After the last epoch": snapshots[last]}.items():
+for stage, at in {f"After epoch {warmup}, the end of warm-up": warmup, f"After epoch {last}": last}.items():
+    Fc, Fneg, _ = snapshots[at]
     stages[stage] = plain, centred = (Fc * Fneg).sum(1), cosine_similarity(Fc - Fc.mean(0), Fneg - Fneg.mean(0))
-    print(f"{stage}: mean cosine {plain.mean():.2f}, and {centred.mean():.2f} without the means")
+    print(f"{stage}: mean cosine {plain.mean():.2f}, and {centred.mean():.2f} with the means subtracted")
 
-show(nbl_plots.cosine_figure(stages), "02_orthogonality")
+show(nbl_plots.cosine_figure(stages, setting), "02_orthogonality")
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("Without their means (yellow), the two vectors point much the same way."):
-    assert all(abs(plain.mean()) < 0.3 and centred.mean() > 0.6 for plain, centred in stages.values())
-with finding("Later it moves to the right"):
+# Checks on the text below
+with finding("the cosines form a single peak near 0"):
     early, late = (plain.mean() for plain, _ in stages.values())
-    assert abs(early) < 0.2 and late > early + 0.08
+    assert abs(early) < 0.2
+with finding("the peak has moved a little to the right"):
+    assert early + 0.08 < late < 0.3
+with finding("the query and its anchor point in much the same direction"):
+    assert all(centred.mean() > 0.6 for _, centred in stages.values())
 
 # %% [markdown]
-# After warm-up we see the paper's picture, a single peak near 0, though mostly outside the narrow band. Later it moves
-# to the right, once the unlearning loss is drawing queries and anchors together. But the control changes the reading.
-# Without their means (yellow), the two vectors point much the same way. To a first approximation, our $F_{neg}$ is
-# $F_c$ rescaled and moved by a constant, which is the easiest thing for a prompt to learn. A right angle shows that
-# $L_{\text{intra}}$ is small. It cannot show what the anchor means.
+# Look first at the black histograms. After the warm-up, the cosines form a single peak near 0, as in the paper,
+# although most of them lie outside our narrow band. By the last epoch the peak has moved a little to the right, because
+# the unlearning loss draws some queries and anchors together.
 #
-# ## 6. Does the anchor defy the text?
+# The control, in amber, changes how we should read this result. Once we subtract the means, the query and its anchor
+# point in much the same direction. To a first approximation, our $F_{neg}$ is just $F_c$, rescaled and shifted by a
+# constant vector. Such a shift is the easiest thing for a prompt to learn, since the prompt is itself a constant.
 #
-# For meaning, the paper searches with $F_{neg}$ as if it were a query, and shows examples in which the results **keep the
-# reference and defy the text**: asked to turn a black dress red, it finds black dresses. Let us look at three of our
-# queries, evenly spaced through the set and not chosen for their results. The images searched are called the *gallery*.
+# So a right angle shows only that $L_{\text{intra}}$ is small. It cannot tell us what the anchor means.
+#
+# ## 6. What does the anchor retrieve?
+#
+# To find out what the anchor means, we can search with $F_{neg}$ as if it were a query, and look at the images that
+# come back. The paper does this, and shows examples in which the results **keep the reference's appearance but go
+# against the text**. For example, when the text asks to turn a black dress red, the anchor finds black dresses.
+#
+# Let us try three of our evaluation queries. They are evenly spaced through the evaluation set, and we did not choose
+# them for their results. For each query, we search the *gallery*, the collection of evaluation images, once with $F_c$
+# and once with $F_{neg}$.
 
 
 # %%
@@ -419,25 +513,36 @@ def retrieve(vectors, gallery, references, count=5):
 gallery = snapshots[last][2]
 by_query, by_negative = (retrieve(vectors, gallery, references) for vectors in snapshots[last][:2])
 searches = [(int(references[i]), dataset.texts[texts[i]], by_query[i], by_negative[i]) for i in (0, 600, 1200)]
-show(nbl_plots.side_by_side(dataset, searches, "Fneg mostly follows the text, as Fc does"), "02_side_by_side")
+final_setting = f"{setting}, after epoch {last}"
+show(
+    nbl_plots.side_by_side(
+        dataset, searches, f"The anchor Fneg mostly follows the text, as the query Fc does\n{final_setting}"
+    ),
+    "02_side_by_side",
+)
 
 # %% [markdown]
-# Look for attributes that $F_{neg}$ refuses to change: there are few. But examples can support almost any claim, so let
-# us count. Each text names some attributes and is silent on the others. Over the five best images of all the queries,
-# we measure three rates:
+# If our anchor behaved like the paper's, its rows would show garments that look like the reference and lack the
+# requested change. Instead, the anchor's results mostly have the requested change, just like the query's results.
 #
-# - **keeps**: an attribute that the text does not name is the reference's;
-# - **obeys**: an attribute that it names has the new value;
-# - **stays**: an attribute that it names still has the reference's value.
+# ### Counting over all the queries
 #
-# The paper's anchor would score high on *keeps* and *stays*, and near zero on *obeys*. Disobedience alone would prove
-# little, since random images disobey most texts, so we measure those too.
+# A few examples can support almost any claim, so let us count. Each text names some of the three attributes and says
+# nothing about the others. We take the five best results of every evaluation query, and measure three shares:
+#
+# - **keeps**: among the attributes that the text does *not* name, the share that match the reference;
+# - **obeys**: among the attributes that the text names, the share that have the new, requested value;
+# - **stays**: among the attributes that the text names, the share that still have the reference's old value.
+#
+# An anchor that behaves as the paper describes would be high on *keeps* and *stays*, and near zero on *obeys*. A low
+# value of *obeys* would prove little by itself, because random images also disobey most texts. So we measure random
+# images too, as a baseline.
 
 # %% tags=["nbval-ignore-output"]
 named = attributes[references] != attributes[targets]  # [Q, 3]
 
 
-def rates(found):
+def attribute_shares(found):
     as_reference = (attributes[found] == attributes[references, None]).float().mean(1)  # [Q, 3]
     as_target = (attributes[found] == attributes[targets, None]).float().mean(1)
     shares = {"keeps": as_reference[~named], "obeys": as_target[named], "stays": as_reference[named]}
@@ -445,43 +550,58 @@ def rates(found):
 
 
 history = {
-    epoch: {"Fc": rates(retrieve(Fc, Ft, references)), "Fneg": rates(retrieve(Fneg, Ft, references))}
+    epoch: {
+        "Fc": attribute_shares(retrieve(Fc, Ft, references)),
+        "Fneg": attribute_shares(retrieve(Fneg, Ft, references)),
+    }
     for epoch, (Fc, Fneg, Ft) in snapshots.items()
 }
 at_random = torch.randint(len(queries.gallery), by_query.shape, generator=torch.Generator().manual_seed(0))
-chance = rates(queries.gallery[at_random])
+chance = attribute_shares(queries.gallery[at_random])
 
-show(nbl_plots.claim_figure(history, chance, warmup), "02_keeps_and_defies")
+query, anchor = history[last]["Fc"], history[last]["Fneg"]
+print("Anchor minus query, in points:", ", ".join(f"{key} {100 * (anchor[key] - query[key]):+.1f}" for key in query))
+show(nbl_plots.claim_figure(history, chance, warmup, setting), "02_keeps_and_defies")
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("keeps what the text leaves alone, far above chance"):
-    query, anchor = history[last]["Fc"], history[last]["Fneg"]
+# Checks on the text below
+with finding("the anchor keeps the attributes that the text does not name, far more often than random images do"):
     assert anchor["keeps"] > 0.65 > 3 * chance["keeps"]
-with finding("most of the time it does as it is told"):
-    assert anchor["obeys"] > 0.5 > anchor["stays"]
-with finding("it obeys a little less than"):
+with finding("it obeys the text a little less often than the query does"):
     assert anchor["obeys"] < query["obeys"] and anchor["stays"] > query["stays"]
-with finding("it learns to obey in step with"):
+with finding("most of the time the anchor obeys the text"):
+    assert anchor["obeys"] > 0.5 > anchor["stays"]
+with finding("the anchor learns to obey the text at the same time as the query does"):
     assert all(history[epoch]["Fneg"]["obeys"] > chance["obeys"] + 0.1 for epoch in history if epoch >= warmup)
 
 # %% [markdown]
-# The first half of the claim holds: $F_{neg}$ keeps what the text leaves alone, far above chance. The second does not
-# hold here. $F_{neg}$ leans the paper's way, for it obeys a little less than $F_c$ and stays with the old value a
-# little more. But most of the time it does as it is told. Nor did training spoil a better anchor: in the right panel,
-# it learns to obey in step with $F_c$.
+# The first half of the paper's claim holds for our model: the anchor keeps the attributes that the text does not name,
+# far more often than random images do.
 #
-# Section 5 explains this. If $F_{neg}$ is roughly $F_c$ plus a constant, then the part that changes from query to query
-# is the same in both, and so are most of the results. The anchor can still be of use, as a place to send a doubtful
-# query that is far from where it was. [04](04_train.ipynb) measures what unlearning does.
+# The second half does not hold. On this one seed, the anchor does lean in the direction that the paper describes: it
+# obeys the text a little less often than the query does, and it stays with the old value a little more often. But most
+# of the time the anchor obeys the text. Could the anchor have been better earlier in training, and been spoiled later?
+# The right panel says no: the anchor learns to obey the text at the same time as the query does.
 #
-# This does not refute the paper. Its composer is BLIP-2, a large pretrained image and text transformer, where a prompt
-# is a run of tokens that attend to the words; ours adds one vector to one layer. Its images are photographs with human
-# texts, and its released code trains the anchor differently, as the next section shows. This is also one seed at one
-# $\sigma$, and the size of the lean depends on the composer and on how it is trained.
+# Section 5 explains this result. If $F_{neg}$ is roughly $F_c$ plus a constant, then the part that varies from query to
+# query is the same in both vectors, and so they retrieve mostly the same images. The anchor can still be useful for
+# unlearning, because it gives the query of a wrong triplet a destination that is far from the query's present position.
+# [Lesson 04](04_train.ipynb) measures what unlearning achieves.
 #
-# Try it yourself. Choose a garment, type any text and press Enter. The composer has only met texts about category, colour
-# and pattern, so see what it makes of "like the sky", or of no text at all. Loading the text encoder takes some seconds.
+# Our result does not refute the paper, because our experiment differs from the paper's in several ways:
+#
+# - The paper's composer is BLIP-2, a large pretrained transformer for images and text. Its prompt is a sequence of
+#   tokens that attend to the words of the text, whereas our prompt is one vector that is added to one layer.
+# - The paper's data is photographs, with texts that people wrote.
+# - The authors' code trains the anchor differently, as section 7 shows.
+# - We ran one seed at one value of $\sigma$. How far the anchor differs from the query depends on the composer and on
+#   how it is trained.
+#
+# ### Try it: search with your own text
+#
+# Choose a garment, type any text, and press Enter. The composer was trained only on texts about category, colour and
+# pattern, so it is interesting to see what it makes of "like the sky", or of an empty text. The cell takes a few
+# seconds to load the text encoder.
 
 # %% tags=["nbval-ignore-output"]
 encoder = experiment.source.cache.encoder
@@ -495,7 +615,8 @@ def search(garment, text):
     reference, text = torch.tensor([garment]), text[:1000]  # the encoder reads only the first 77 tokens
     vectors = trainer.composer.query_and_negative(features.images[reference], encoder.encode_texts([text]))
     found = [retrieve(vector, gallery, reference)[0] for vector in vectors]
-    return nbl_plots.side_by_side(dataset, [(garment, text, *found)], "One query, two prompts, two rankings")
+    title = f"What the query Fc and its anchor Fneg retrieve for your text\n{final_setting}"
+    return nbl_plots.side_by_side(dataset, [(garment, text, *found)], title)
 
 
 explore(
@@ -506,58 +627,70 @@ explore(
 )
 
 # %% [markdown]
-# ## 7. Where the sources disagree
+# ## 7. Where our sources disagree about NBL
 #
-# We have not seen the paper's full text. We worked from a summary, its framework figure and tables, a public reading note
-# that restates its equations, and the authors' code, the *release*. On NBL they differ in four places.
+# We have not seen the paper's full text. We worked from a summary of the paper, its framework figure and tables, a
+# public reading note that restates its equations, and the authors' code. These sources describe NBL differently in four
+# places.
 #
-# | point | the paper, as far as we can tell | the release | here |
+# | | the paper, as far as we can tell | the authors' code | this course |
 # | --- | --- | --- | --- |
-# | rows used | its framework figure uses only the triplets judged clean | all rows | all rows |
-# | text for $F_{neg}$ | the modification text | one of 25 negating phrases, then the text | the paper's |
-# | $L_{\text{inter}}$ | a sigmoid of the similarity | a sigmoid of its row softmax, summed and divided by $B$ | the paper's |
-# | $L_{\text{intra}}$ | $\zeta = 0.5$; the band runs from the mean of $S$ off the diagonal to its mean on it | $\zeta = 0.8$; the band is $[-0.007, -0.002]$, on each product of coordinates, for all pairs; the charge is divided by $\tau$ | $\zeta = 0.5$; our own band, $\pm 0.02$ |
+# | rows of $S$ that are trained on | in the framework figure, only the triplets that are called clean | all rows | all rows |
+# | text for $F_{neg}$ | the modification text | one of 25 negating phrases, followed by the text | as in the paper |
+# | $L_{\text{intra}}$ | $\zeta = 0.5$; the band runs from the mean of $S$ off the diagonal to its mean on the diagonal | $\zeta = 0.8$; the band is $[-0.007, -0.002]$, and applies to each product of coordinates, for all pairs; the penalty is divided by $\tau$ | $\zeta = 0.5$; our own band, $\pm 0.02$ |
+# | $L_{\text{inter}}$ | a sigmoid of the similarity | a sigmoid of the row softmax of the similarities, summed and divided by $B$ | as in the paper |
 #
-# **Rows.** Section 1 suggests why training on all rows of $S$ can work: $L_{\text{robust}}$ already lets disbelieved
-# rows go. The library's `rows` argument gives the figure's reading of that loss.
+# **The rows.** Section 1 suggests why training on all rows can work: $L_{\text{robust}}$ already ignores the rows that
+# the model finds implausible. To train on the clean rows only, as the paper's figure does, pass the argument `rows` to
+# the library's `robust_loss`.
 #
-# **Text.** A negating phrase tells a pretrained language model outright what is wanted, where our anchor must learn it
-# from the losses. That may well give firmer defiance. We have not measured it.
+# **The text.** A negating phrase tells a pretrained language model directly that the opposite is wanted, whereas our
+# anchor has to learn this from the losses. Such a phrase may well make the anchor go against the text more firmly. We
+# have not measured this.
 #
-# **The band.** The summary describes an interval around zero, and the paper's histogram peaks there, so we fixed one. A
-# band taken from the batch widens as the model learns (exercise 1). A cosine is a sum of $D$ products of coordinates.
-# The release holds each product just below zero, so it aims at an obtuse angle.
+# **The band.** The summary describes an interval around zero, and the paper's histogram peaks at zero, so we chose a
+# fixed band there. A band that is taken from the batch becomes wider as the model learns (see exercise 1). The authors'
+# code does something else again. A cosine is a sum of $D$ products of coordinates, and their code holds each product
+# just below zero. The sum is then clearly negative, so their code aims at an obtuse angle.
 #
-# **The softmax.** In section 4, 127 other targets outvoted the query's own. A softmax ignores a shift of its whole row,
-# so coming closer to *all* the targets gains nothing. Compare the two gradients where every similarity is equal:
+# **The softmax in** $L_{\text{inter}}$. In section 4, the 127 terms for the other targets outweighed the single term
+# for the anchor's own target. The softmax in the authors' code changes this balance. A softmax does not change when its
+# whole row is shifted, so the anchor gains nothing by moving closer to *all* of the targets. To see the effect, we
+# compute the gradient of both versions at a point where all similarities are equal, and ask what share of the gradient
+# falls on the own target.
 
 
 # %%
-def inter_as_released(negative_to_target):
+def inter_in_authors_code(negative_to_target):
     t = 1 - 2 * torch.eye(len(negative_to_target))
     return -logsigmoid(t * (negative_to_target / tau).softmax(1)).sum() / len(negative_to_target)
 
 
-for whose, loss, expected in [("the paper's", inter_by_hand, 1 / B), ("the release's", inter_as_released, 1 / 2)]:
+for whose, loss, expected in [("the paper", inter_by_hand, 1 / B), ("the authors' code", inter_in_authors_code, 1 / 2)]:
     slopes = torch.func.grad(loss)(torch.zeros(B, B, dtype=torch.float64)).abs()
     on_own = float(slopes.trace() / slopes.sum())
-    print(f"{whose} L_inter: {on_own:.1%} of the gradient is on the own target")
+    print(f"L_inter as in {whose}: {on_own:.1%} of the gradient is on the own target")
     assert_close(on_own, expected)
 
-kept = torch.tensor([True, False, True, True, False, False])  # the figure's reading: clean rows, every column
+kept = torch.tensor([True, False, True, True, False, False])  # as in the paper's figure: clean rows only
 assert_close(robust_by_row(example)[kept].mean(), nbl.robust_loss(example, tau, rows=kept))
 
 # %% [markdown]
-# Here the release's form spends half its gradient on leaving the own target, the very push that our anchor ignored.
-# Section 6 therefore describes only our reading, on our model.
+# At this point, the version in the authors' code spends half of its gradient on moving the anchor away from its own
+# target. That is exactly the push that our anchor ignored in section 4. So the results of section 6 describe only our
+# reading of the paper, on our small model.
 #
 # ## Exercises
 #
-# ### Exercise 1 (easy): a band from the batch
+# In each exercise, replace the `raise` with your own code and run the cell. The check prints "Correct." or gives you a
+# hint.
 #
-# Return the paper's $(\alpha_1, \alpha_2)$ as a tuple, given $S$ as `similarity`, `[B, B]`: the mean similarity of the
-# non-matching pairs, and that of the matching pairs. Once the model has learned, does this band still force a right
-# angle?
+# ### Exercise 1 (easy): take the band from the batch
+#
+# The paper takes the band of $L_{\text{intra}}$ from the batch: $\alpha_1$ is the mean similarity of the non-matching
+# pairs, and $\alpha_2$ is the mean similarity of the matching pairs. Given the matrix $S$ as `similarity`, of shape
+# `[B, B]`, return the tuple $(\alpha_1, \alpha_2)$. Once the model has learned, does this band still force a right
+# angle between the query and its anchor?
 
 
 # %%
@@ -579,16 +712,18 @@ check_batch_band(batch_band)
 #     return similarity[~own].mean(), similarity[own].mean()
 # ```
 #
-# It does not. Training lifts the matching pairs, and $\alpha_2$ with them, so $F_{neg}$ may lie as close to the query
-# as a typical target does.
+# This band does not force a right angle. Training raises the similarity of the matching pairs, and $\alpha_2$ rises
+# with it. The anchor may then lie as close to the query as a typical target does, without any penalty.
 #
 # </details>
 #
-# ### Exercise 2 (medium): give the own target an equal vote
+# ### Exercise 2 (medium): give the own target half of the weight
 #
-# Rewrite $L_{\text{inter}}$ so that the diagonal carries half of the weight, and all the other pairs together the other
-# half. `negative_to_target`, `[B, B]`, holds $s(F_{neg,i}, F_{t,j})$; return one number. Would this be enough to make
-# $F_{neg}$ keep the reference and defy the text?
+# In section 4, the term for the anchor's own target was outweighed by all the others. Rewrite $L_{\text{inter}}$ so
+# that the diagonal terms together have half of the weight, and all the other terms together have the other half. The
+# argument `negative_to_target`, of shape `[B, B]`, holds $s(F_{neg,i}, F_{t,j})$. Return one number.
+#
+# Would this change be enough to make the anchor keep the reference's appearance and go against the text?
 
 
 # %%
@@ -612,16 +747,20 @@ check_balanced_inter_loss(balanced_inter_loss)
 #     return -(logsigmoid(-logits[own]).mean() + logsigmoid(logits[~own]).mean()) / 2
 # ```
 #
-# Not by itself. A target shares most of its attributes with its reference, so fleeing the target means fleeing the
-# reference too, and no term of NBL rewards staying near it.
+# This change would not be enough by itself. A target shares most of its attributes with its reference, so an anchor
+# that moves away from the target also moves away from the reference. No term of NBL rewards the anchor for staying near
+# the reference.
 #
 # </details>
 #
-# ### Exercise 3 (hard): the whole gradient
+# ### Exercise 3 (hard): the whole gradient of the robust loss
 #
-# Section 1 found the gradient on the diagonal. Derive $\partial L_{\text{robust}} / \partial S_{ik}$ for every entry, and
-# compute it without autograd: `similarity` is $S$, and the result is also `[B, B]`. Then suppose that a single rival
-# holds all the belief that the labelled target lacks. What is left of the robustness?
+# In section 1 we derived the gradient of the robust loss on the diagonal of $S$. Now derive
+# $\partial L_{\text{robust}} / \partial S_{ik}$ for every entry, and compute it without autograd. The argument
+# `similarity` is $S$, and your result should have the same shape, `[B, B]`.
+#
+# Then suppose that a single other target has all of the probability that the labelled target lacks. Is the loss still
+# robust in that case?
 
 
 # %%
@@ -641,32 +780,39 @@ check_robust_gradient(robust_gradient)
 #     return (odds - p * odds.sum(1, keepdim=True)) / (tau * len(similarity))
 # ```
 #
-# Logit $k$ changes $p_{ij}$ at the rate $p_{ij}(\delta_{jk} - p_{ik})$, where $\delta_{jk}$ is 1 if $j = k$ and 0
-# otherwise. Divide by $1 - p_{ij}$ and sum over the rivals. With a single rival, $p_{ij} = 1 - p_{ii}$, and the pull
-# becomes $1 - p_{ii}$: exactly InfoNCE's. The robustness needs belief spread over several rivals, so a tiny batch or a
-# very low temperature takes it away.
+# The derivative of $p_{ij}$ with respect to the logit $S_{ik}/\tau$ is $p_{ij}(\delta_{jk} - p_{ik})$, where
+# $\delta_{jk}$ is 1 if $j = k$ and 0 otherwise. Divide this by $1 - p_{ij}$, and sum over all $j \ne i$. Finally,
+# divide by $\tau$ for the logit and by $B$ for the mean over the rows.
+#
+# If a single other target $j$ has all the remaining probability, then $p_{ij} = 1 - p_{ii}$, and the pull becomes
+# $1 - p_{ii}$. That is exactly the pull of InfoNCE. So the loss is robust only while the probability is spread over
+# several other targets. A tiny batch or a very low temperature takes the robustness away.
 #
 # </details>
 #
-# ## What we found
+# ## Summary
 #
-# - $L_{\text{robust}}$ teaches only what a query is not. Its pull fades on pairs that the model disbelieves, where InfoNCE's
-#   is greatest.
-# - A guessed target seldom fits, and on hard noise it often repeats the wrong one. Hence the wish for an anchor.
-# - $L_{\text{intra}}$ sets $F_{neg}$ at a right angle to $F_c$, largely by a constant offset. $L_{\text{inter}}$ puts it
-#   among the images, but does not part it from its own target.
-# - After a whole run, $F_{neg}$ keeps the reference, as the paper says. In our small model it mostly obeys the text.
+# - The robust loss teaches only which images a query does not match. It almost ignores a triplet that the model finds
+#   implausible, and those are the triplets on which InfoNCE pulls hardest.
+# - Replacing a wrong target with the model's own guess seldom gives an image that fits, and under hard noise the guess
+#   often repeats the mistake. ConeSep unlearns wrong triplets instead, and for that it needs an anchor.
+# - $L_{\text{intra}}$ puts the anchor $F_{neg}$ at a right angle to the query $F_c$, in our model largely by adding a
+#   constant offset. $L_{\text{inter}}$ moves the anchor close to the targets, but does not separate it from its own
+#   target.
+# - After full training, the anchor keeps the reference's appearance, as the paper says. Unlike the paper's anchor, ours
+#   mostly obeys the text.
 #
-# ## What to read next
+# ## Next lesson and further reading
 #
-# [03](03_sinkhorn.ipynb) derives the optimal transport that decides how much of each query to send to the anchors, and
-# [04](04_train.ipynb) puts the whole method to work. The ideas of this lesson come from:
+# We now have a guess at which triplets are wrong, and an anchor for each query. [Lesson 03](03_sinkhorn.ipynb) derives
+# the optimal transport that decides how strongly each query is drawn towards each target and each anchor. The ideas of
+# this lesson come from these papers:
 #
-# - Ishida, Niu, Hu and Sugiyama, *Learning from Complementary Labels*, NeurIPS 2017.
-# - Kim, Yim, Yun and Kim, *NLNL: Negative Learning for Noisy Labels*, ICCV 2019, which uses them against wrong class labels.
-# - Hu, Huang, Peng, Wang and Peng, *Cross-Modal Retrieval with Partially Mismatched Pairs*, TPAMI 2023: the complementary
-#   contrastive loss.
-# - Arazo, Ortego, Albert, O'Connor and McGuinness, *Pseudo-Labeling and Confirmation Bias in Deep Semi-Supervised Learning*,
-#   IJCNN 2020, on how a model's guesses confirm its mistakes.
-# - Li, Hu, Chen, Zhang, Fu and Nie, *ConeSep: Cone-based Robust Noise-Unlearning Compositional Network for Composed Image
-#   Retrieval*, CVPR 2026.
+# - **Complementary labels.** Ishida, Niu, Hu and Sugiyama, *Learning from Complementary Labels*, NeurIPS 2017. Kim,
+#   Yim, Yun and Kim, *NLNL: Negative Learning for Noisy Labels*, ICCV 2019, uses them against wrong class labels.
+# - **RCL and the complementary contrastive loss.** Hu, Huang, Peng, Wang and Peng, *Cross-Modal Retrieval with
+#   Partially Mismatched Pairs*, TPAMI 2023.
+# - **How a model's guesses confirm its mistakes.** Arazo, Ortego, Albert, O'Connor and McGuinness, *Pseudo-Labeling and
+#   Confirmation Bias in Deep Semi-Supervised Learning*, IJCNN 2020.
+# - **NBL.** Li, Hu, Chen, Zhang, Fu and Nie, *ConeSep: Cone-based Robust Noise-Unlearning Compositional Network for
+#   Composed Image Retrieval*, CVPR 2026.

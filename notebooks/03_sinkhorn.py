@@ -15,23 +15,32 @@
 # ---
 
 # %% [markdown]
-# # 03 · Optimal transport, from two bakeries to a training batch
+# # 03 · Optimal transport and Sinkhorn's algorithm
 #
-# **The question.** A model has learned some wrong examples, and we want to move each one's embedding away from its
-# false match, towards some other vector. If each chooses its own destination, many may crowd into one spot. How do we
-# choose for a whole batch at once, fast enough to do so at every training step?
+# Suppose that a model has learned some wrong training examples. To undo the damage, we want to move each wrong
+# example's query away from its false match and towards some other vector. If every query chooses its own destination,
+# many queries may crowd into the same spot. How can we choose the destinations for a whole batch together, and do it
+# fast enough for every training step?
 #
-# ConeSep, the method of the paper that this course follows, answers with *optimal transport*, solved by the
-# *Sinkhorn-Knopp algorithm*. We shall derive that algorithm, write it, break it and mend it. Then we shall test the
-# paper's claim that it needs only 10 to 20 iterations, and see what it does with a real batch.
+# ConeSep, the method that this course teaches, treats this as a problem of **optimal transport**, and solves it with
+# the **Sinkhorn-Knopp algorithm** (Sinkhorn's algorithm, for short). In sections 1 to 5 we derive the algorithm from a
+# tiny example, implement it, and make it numerically safe. In sections 6 to 8 we apply it to a real training batch, and
+# test the paper's claim that 10 to 20 iterations are enough.
 #
-# **You will be able to** derive Sinkhorn's updates, write a solver that survives a small $\varepsilon$, and read a plan.
+# **You will be able to** derive Sinkhorn's updates, write a solver that does not underflow, and interpret a transport
+# plan.
 #
-# **It assumes** PyTorch, the softmax and partial derivatives, and nothing about transport. Section 6 recalls what it
-# needs from lessons [00](00_ntc_noise.ipynb) to [02](02_nbl_negative_composition.ipynb).
+# **This lesson assumes** PyTorch, the softmax and partial derivatives. You need to know nothing about optimal
+# transport. Section 6 recalls what it needs from lessons [00](00_ntc_noise.ipynb), [01](01_gfq_geometry.ipynb) and
+# [02](02_nbl_negative_composition.ipynb). **It takes** about 45 minutes to read, and under a minute to run once the
+# image features are cached. [The glossary](../docs/glossary.md) lists every symbol.
 #
-# **It takes** about 45 minutes to read, and under a minute to run once the image features are cached.
-# The [glossary](../docs/glossary.md) has the notation.
+# **To experiment,** change the constant `SMALL_EPSILON` or `SIGMA`, and run the cells from there on. If a cell would
+# use values that were made with the old constant, it prints an "Out of date" note that names the cells to run again.
+# The folded cells check the text against your results, and tell you if a sentence no longer holds.
+#
+# The diagram below shows where optimal transport stands in ConeSep. It is the core of the third module, Boundary-based
+# Targeted Unlearning (BTU).
 
 # %%
 import ipywidgets
@@ -48,28 +57,34 @@ from conesep_lib.course.plots.widgets import explore
 from conesep_lib.course.stale_cells import watch_cells
 from conesep_lib.sinkhorn import sinkhorn
 
-watch_cells()
+watch_cells()  # prints the "Out of date" notes
 show(method_figure("BTU"), "03_overview")
 
 # %% [markdown]
-# ## 1. A problem to solve by hand
+# ## 1. The transport problem: two bakeries and two cafés
 #
-# Two bakeries each bake half of a town's bread, and two cafés each need half of it. Carrying a unit of bread from bakery
-# $i$ to café $j$ costs $C_{ij}$:
+# We begin with a problem that is small enough to solve by hand. Two bakeries each bake half of a town's bread, and two
+# cafés each need half of the bread. Carrying one unit of bread from bakery $i$ to café $j$ costs $C_{ij}$:
 #
 # | cost $C$ | café 1 | café 2 |
 # | --- | --- | --- |
 # | **bakery 1** | 1 | 2 |
 # | **bakery 2** | 2 | 5 |
 #
-# Left to themselves, both bakeries would deliver to café 1, and café 2 would go hungry. We need a **plan**: a matrix
-# $P$ whose entry $P_{ij} \ge 0$ says how much travels along each route. Whatever is moved is called **mass**, and there
-# is one unit of it in all. Row $i$ must add up to the supply $u_i$, and column $j$ to the demand $v_j$. These required
-# sums are the **marginals**. Ours will be *uniform*: with $N$ rows and $M$ columns, $u_i = 1/N$ and $v_j = 1/M$.
-# Optimal transport asks for the cheapest plan that meets them.
+# If each bakery chose its own cheapest route, both would deliver to café 1, and café 2 would get nothing. The bakeries
+# have to decide together. Optimal transport describes such a decision with three terms:
 #
-# Here there is only one choice to make. If bakery 1 sends $t$ to café 1, it must send its other $1/2 - t$ to café 2, and
-# bakery 2 must supply what each café still lacks. The bill, written $\langle P, C \rangle$, is
+# - The thing that is moved, here bread, is called **mass**. There is one unit of mass in total.
+# - A **plan** is a matrix $P$ whose entry $P_{ij} \ge 0$ says how much mass travels along the route from $i$ to $j$.
+# - Row $i$ of the plan must sum to the supply $u_i$, and column $j$ must sum to the demand $v_j$. These required sums
+#   are called the **marginals**. Our marginals will be *uniform*: with $N$ rows and $M$ columns, $u_i = 1/N$ and
+#   $v_j = 1/M$.
+#
+# The **optimal transport problem** is to find the cheapest plan that has the required marginals.
+#
+# In our example there is only one number to choose. If bakery 1 sends $t$ to café 1, then it must send its remaining
+# $1/2 - t$ to café 2, and bakery 2 must supply whatever each café still lacks. The **total cost** of the plan, written
+# $\langle P, C \rangle$, is
 #
 # $$
 # \langle P, C \rangle = \sum_{ij} P_{ij} C_{ij} = 1 t + 2 (1/2 - t) + 2 (1/2 - t) + 5 t = 2 + 2t .
@@ -83,49 +98,56 @@ def bakery_plan(t):
     return torch.tensor([[t, 0.5 - t], [0.5 - t, t]])
 
 
-def bill(plan, cost):
+def total_cost(plan, cost):
     return (plan * cost).sum()
 
 
 for t in (0.0, 0.25, 0.5):
-    assert bill(bakery_plan(t), bakery_cost) == 2 + 2 * t
+    assert total_cost(bakery_plan(t), bakery_cost) == 2 + 2 * t
 
 # %% [markdown]
-# The best plan has $t = 0$. It leaves the cheapest route in town unused, because every loaf on that route forces
-# another on to the dearest one. That is what deciding together means: a row's best destination depends on what the
-# other rows need.
+# The total cost is lowest at $t = 0$. Surprisingly, the best plan does not use the cheapest route at all. Every loaf
+# that goes from bakery 1 to café 1, at a cost of 1, forces another loaf to go from bakery 2 to café 2, at a cost of 5.
+# This is the point of deciding together: the best destination for one row depends on what the other rows need.
 #
-# ## 2. Entropy softens the plan
+# ## 2. Entropy regularisation makes the plan smooth
 #
-# The bill is a straight line in $t$, so its minimum lies at an end. Such all-or-nothing plans are brittle. Let the
-# dearest cost vary, and the bill is $2 + (C_{22} - 3) t$. With $C_{22} = 3.01$ the answer is still $t = 0$; with 2.99
-# it jumps to $t = 1/2$, and every loaf changes its route. Our costs will come from a half-trained network, and we do
-# not want to obey their second decimal. Large problems of this kind also need a linear programming solver, which suits
-# a GPU badly.
+# The exact problem has two drawbacks for use in training.
 #
-# One change cures both troubles. The **entropy** $H$ of a plan is large when its mass is spread out, and we reward it
-# with a weight $\varepsilon$:
+# First, its solution is unstable. The total cost is a linear function of $t$, so its minimum always lies at one end of
+# the range, and a tiny change in the costs can make it jump to the other end. To see this, let the largest cost
+# $C_{22}$ vary. The total cost is then $2 + (C_{22} - 3) t$. With $C_{22} = 3.01$ the best plan still has $t = 0$. With
+# $C_{22} = 2.99$ it has $t = 1/2$, and every loaf changes its route. Our costs will come from a partly trained network,
+# so we do not want the plan to depend on their second decimal place.
+#
+# Second, a large problem of this kind needs a linear programming solver, which runs badly on a GPU.
+#
+# One change removes both drawbacks. The **entropy** $H(P)$ of a plan is large when the mass is spread over many routes.
+# We reward a high entropy, with a weight $\varepsilon$ that we are free to choose:
 #
 # $$
 # \text{minimise} \quad \langle P, C \rangle - \varepsilon H(P), \qquad H(P) = -\sum_{ij} P_{ij} \log P_{ij} .
 # $$
+#
+# We call this expression the **objective**.
 
 
 # %%
 def objective(plan, cost, epsilon):
     entropy = -torch.xlogy(plan, plan).sum()  # xlogy takes 0 · log 0 to be 0
-    return bill(plan, cost) - epsilon * entropy
+    return total_cost(plan, cost) - epsilon * entropy
 
 
 # %% [markdown]
-# This is our **objective**. For the bakeries it is $2 + 2t + 2 \varepsilon [t \log t + (1/2 - t) \log (1/2 - t)]$. Set
-# its derivative to zero and solve for $t$:
+# For the bakeries, the objective is $2 + 2t + 2 \varepsilon [t \log t + (1/2 - t) \log (1/2 - t)]$. To find its
+# minimum, we set the derivative with respect to $t$ to zero, and solve for $t$:
 #
 # $$
 # 2 + 2 \varepsilon \log \frac{t}{1/2 - t} = 0 \quad \Longrightarrow \quad t = \frac{1}{2} \mathrm{sigmoid}(-1 / \varepsilon) .
 # $$
 #
-# We check this against a search over $t$, and against the library's solver, which we are about to rebuild.
+# We check this formula in two ways: against a search over a grid of values of $t$, and against the solver in the
+# course's library, which we are about to rebuild. Then we plot the objective for four values of $\varepsilon$.
 
 # %%
 grid = torch.linspace(0, 0.5, 501)
@@ -141,39 +163,50 @@ for e in (0.0, 0.5, 1.0, 2.0):
 show(plots.bakeries(grid, curves, bakery_plan), "03_bakeries")
 
 # %% [markdown]
-# The line has become a bowl with a single lowest point, which moves smoothly when the costs do. Think of $\varepsilon$
-# as a temperature. Near zero we get the cheapest plan; when it is large the costs hardly matter, and every route
-# carries the same.
+# At $\varepsilon = 0$ the objective is a straight line. For any positive $\varepsilon$ it is a bowl with a single
+# lowest point, and that point moves smoothly when the costs change.
 #
-# ## 3. The shape of the answer
+# You can think of $\varepsilon$ as a temperature. When $\varepsilon$ is near zero, we get the cheapest plan. When
+# $\varepsilon$ is large, the costs hardly matter, and every route carries about the same mass.
 #
-# A batch will give us 128 rows and 256 columns, so 32,768 unknowns tied together by the marginals. *Lagrange multipliers*
-# untie them. Instead of enforcing the marginals, charge a toll $\alpha_i$ on each unit that leaves row $i$, and a toll
-# $\beta_j$ on each unit that reaches column $j$. The objective with the tolls added is the **Lagrangian**:
+# ## 3. The form of the optimal plan, from Lagrange multipliers
+#
+# For the bakeries, we could reduce the problem to a single unknown. A training batch will give us a plan with 128 rows
+# and 256 columns. That makes 32,768 unknowns, which are all tied together by the marginals, so we need a general
+# method.
+#
+# The method of *Lagrange multipliers* replaces the constraints with prices. Instead of enforcing the marginals, we
+# charge a price $\alpha_i$ for each unit of mass that leaves row $i$, and a price $\beta_j$ for each unit that arrives
+# in column $j$. These prices are the multipliers, and they may be negative. Adding them to the objective gives the
+# **Lagrangian**:
 #
 # $$
 # \mathcal{L} = \langle P, C \rangle - \varepsilon H(P) + \sum_i \alpha_i \Big( \sum_j P_{ij} - u_i \Big) + \sum_j \beta_j \Big( \sum_i P_{ij} - v_j \Big) .
 # $$
 #
-# On any plan that meets the marginals, both brackets vanish and $\mathcal{L}$ is just the objective. So suppose we find
-# tolls for which the *unconstrained* minimum of $\mathcal{L}$ happens to meet the marginals. No matrix has a lower
-# $\mathcal{L}$, so no plan that meets the marginals has a lower objective, and we have our answer. (A toll may be
-# negative: a subsidy.)
+# Why does this help? For any plan that has the required marginals, both brackets are zero, so $\mathcal{L}$ equals the
+# objective. Now suppose that we minimise $\mathcal{L}$ *without* any constraint, and that we have chosen the prices so
+# well that the minimiser happens to have the required marginals. No other matrix has a lower $\mathcal{L}$, and so no
+# other valid plan has a lower objective. That minimiser is therefore the optimal plan.
 #
-# The unconstrained minimum is easy, because each entry now stands alone. The derivative of $x \log x$ is $\log x + 1$,
-# and $P_{ij}$ appears in one row sum and one column sum, so
+# This leaves us two tasks: to minimise $\mathcal{L}$ for given prices, which we do now, and to find the right prices,
+# which we do in section 4.
+#
+# The first task is easy, because without constraints we can treat each entry of $P$ separately. The derivative of
+# $x \log x$ is $\log x + 1$, and $P_{ij}$ appears in exactly one row sum and one column sum, so
 #
 # $$
 # \frac{\partial \mathcal{L}}{\partial P_{ij}} = C_{ij} + \varepsilon (\log P_{ij} + 1) + \alpha_i + \beta_j .
 # $$
 #
-# Autograd can check our calculus. From here on we use a random 6 × 10 cost, with no symmetry to hide a mistake.
+# We let autograd check this derivative. From here on we use a random 6 × 10 cost matrix, because the symmetry of the
+# bakeries could hide a mistake.
 
 # %%
 torch.manual_seed(0)
 cost, epsilon = 0.5 + 1.5 * torch.rand(6, 10), 0.2
 u, v = torch.full((6,), 1 / 6), torch.full((10,), 1 / 10)
-alpha, beta = torch.randn(6), torch.randn(10)  # any tolls will do for now
+alpha, beta = torch.randn(6), torch.randn(10)  # any prices will do for now
 
 
 def lagrangian(plan):
@@ -188,8 +221,9 @@ anywhere = torch.rand(6, 10, requires_grad=True)
 assert_close(torch.autograd.grad(lagrangian(anywhere), anywhere)[0], slope(anywhere))
 
 # %% [markdown]
-# Set the derivative to zero, which gives $\log P_{ij} = -1 - (\alpha_i + C_{ij} + \beta_j) / \varepsilon$, and take the
-# exponential. The sum becomes a product of three factors: one for the row, one for the route and one for the column.
+# At the minimum the derivative is zero, which gives $\log P_{ij} = -1 - (\alpha_i + C_{ij} + \beta_j) / \varepsilon$.
+# When we take the exponential of both sides, the sum becomes a product of three factors. The first factor depends only
+# on the row, the second only on the cost of the route, and the third only on the column:
 #
 # $$
 # P_{ij} = \underbrace{e^{-1 - \alpha_i / \varepsilon}}_{a_i} \cdot \underbrace{e^{-C_{ij} / \varepsilon}}_{G_{ij}} \cdot \underbrace{e^{-\beta_j / \varepsilon}}_{b_j} , \qquad \text{that is,} \qquad P = \mathrm{diag}(a) G \mathrm{diag}(b) .
@@ -205,24 +239,31 @@ ratio = sinkhorn(cost, epsilon).plan / kernel
 assert_close(ratio, torch.outer(ratio[:, 0], ratio[0] / ratio[0, 0]), rtol=1e-4, atol=0)
 
 # %% [markdown]
-# $G$ is the **Gibbs kernel**: large for a cheap route, and tiny for a dear one. (It is just a matrix, which the paper's
-# appendix calls $K$.) Whatever the tolls, they can only stretch whole rows and whole columns of $G$. Every factor is
-# positive, so $P_{ij} \ge 0$ takes care of itself. Our 32,768 unknowns have shrunk to the 128 + 256 numbers in $a$ and
-# $b$.
+# The matrix $G$ is called the **Gibbs kernel**. Its entries are large for cheap routes and tiny for expensive ones.
+# (The paper's appendix calls this matrix $K$.)
 #
-# ## 4. Sinkhorn's updates
+# So the optimal plan is simply $G$, with each row $i$ multiplied by a number $a_i$ and each column $j$ multiplied by a
+# number $b_j$. All three factors are positive, so the condition $P_{ij} \ge 0$ holds automatically. And instead of
+# 32,768 unknowns, we now have to find only the 128 + 256 numbers in $a$ and $b$.
 #
-# It remains to choose $a$ and $b$ so that the marginals hold. Row $i$ of the plan adds up to
-# $\sum_j a_i G_{ij} b_j = a_i (G b)_i$, and this must equal $u_i$. Likewise column $j$ adds up to $b_j (G^\top a)_j$,
-# which must equal $v_j$. If we knew $b$, a division would give us $a$, and the other way round. We know neither, so we
-# start from $b = 1$ and take turns. With $\oslash$ for division entry by entry, one **iteration** is
+# ## 4. Sinkhorn's algorithm: scale the rows and the columns in turn
+#
+# Finding the right prices now means choosing $a$ and $b$ so that the plan has the required marginals.
+#
+# - Row $i$ of the plan sums to $\sum_j a_i G_{ij} b_j = a_i (G b)_i$, and this must equal $u_i$.
+# - Column $j$ of the plan sums to $b_j (G^\top a)_j$, and this must equal $v_j$.
+#
+# If we knew $b$, the first condition would give us $a$ by a division. If we knew $a$, the second condition would give
+# us $b$. We know neither, so we start from $b = 1$ and apply the two conditions in turn. Writing $\oslash$ for
+# element-wise division, one **iteration** of Sinkhorn's algorithm is
 #
 # $$
 # a \leftarrow u \oslash G b , \qquad b \leftarrow v \oslash G^\top a , \qquad \text{error} = \sum_i \big| a_i (G b)_i - u_i \big| .
 # $$
 #
-# After an iteration the columns are exact, so the **error** looks only at the rows. It measures mass: at 0.01, the rows'
-# surpluses and shortfalls together come to a hundredth of all the bread.
+# The **error** tells us how far we are from a valid plan. Each iteration ends by making the column sums exact, so the
+# error needs to look only at the row sums. It is measured in units of mass: an error of 0.01 means that the surpluses
+# and shortfalls of all the rows add up to 1% of the total mass.
 
 
 # %%
@@ -251,8 +292,9 @@ def assert_matches_library(solve, cost, epsilon, forbidden=None):
 assert_matches_library(solve_on_kernel, cost, epsilon=0.2)
 
 # %% [markdown]
-# That is the whole algorithm: two matrix-vector products in a loop. Watch it work on the bakeries, with
-# $\varepsilon = 1$.
+# That is the whole algorithm: two matrix-vector products in a loop. To see what the steps do, let us follow them on the
+# bakeries, with $\varepsilon = 1$. The figure shows the matrix at four stages, with its row and column sums. A sum is
+# printed in bold when it has reached the required 0.5.
 
 # %%
 bakery_kernel = torch.exp(-bakery_cost)
@@ -266,22 +308,31 @@ assert_close(stages["rows scaled"], (-bakery_cost).softmax(1) / 2)
 show(plots.scaling_steps(stages), "03_scaling")
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("That upsets the rows, though by less each time round."):
+# Checks on the text below
+with finding("Scaling the columns disturbs the row sums"):
     row_errors = [(stage.sum(1) - 0.5).abs().sum() for stage in stages.values()]
-    assert row_errors[1] < 1e-6 and row_errors[2] > 0.1 and row_errors[3] < 1e-5
+    assert row_errors[1] < 1e-6 and row_errors[2] > 0.1
+with finding("after ten iterations all four sums are correct"):
+    assert row_errors[3] < 1e-5
 
 # %% [markdown]
-# The second panel is an old friend. Scaling the rows of $e^{-C / \varepsilon}$ is a **softmax** with temperature
-# $\varepsilon$: each bakery chooses alone, and café 1 is swamped. Scaling the columns then shrinks the crowded café's
-# $b_j$, which raises its toll, and does the opposite for the neglected one. That upsets the rows, though by less each
-# time round. Sinkhorn and Knopp proved that the process converges for a positive matrix, and said when it still does if
-# some entries are zero. So you may read the plan as *a softmax in which the columns, too, have a budget*.
+# The first panel is the kernel $G = e^{-C / \varepsilon}$. In the second panel we have scaled its rows. Exponentiating
+# and then normalising each row is an operation that you already know: a **softmax** with the temperature $\varepsilon$.
+# At this stage each bakery has chosen independently, and café 1 receives far too much.
 #
-# ## 5. Break it, then mend it
+# In the third panel we have scaled the columns. The crowded café gets a smaller $b_j$, which corresponds to a higher
+# price, and the neglected café gets a larger $b_j$. Scaling the columns disturbs the row sums, but the disturbance
+# shrinks with every iteration, and after ten iterations all four sums are correct (the last panel). Sinkhorn and Knopp
+# proved that this process converges for any positive matrix, and they gave the conditions under which it still
+# converges when some entries are zero.
 #
-# A sharper plan, with its mass on fewer routes, needs a smaller $\varepsilon$. Let us try 0.005 on the random 6 × 10
-# cost, whose entries lie between 0.5 and 2.
+# A good way to remember the result is that *a transport plan is a softmax in which the columns also have a fixed
+# budget*.
+#
+# ## 5. Numerical underflow, and Sinkhorn's algorithm in the log domain
+#
+# If we want a sharper plan, with its mass on fewer routes, we need a smaller $\varepsilon$. Let us try
+# $\varepsilon = 0.005$ on our random 6 × 10 cost matrix, whose entries lie between 0.5 and 2.
 
 # %%
 SMALL_EPSILON = 0.005
@@ -292,26 +343,29 @@ print(
 )
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("the NaN spreads everywhere"):
+# Checks on the text below
+with finding("The whole plan is NaN"):
     assert zeros.all(0).any() and sharp_plan.isnan().all()
 
 # %% [markdown]
-# The maths is sound, but the arithmetic is not. The smallest positive float32 is about $e^{-103}$, and a cost of 1 now
-# asks for $e^{-200}$, which **underflows** to zero. Once a whole row or column of $G$ is zero, we divide by zero,
-# multiply the resulting infinity by zero, and the NaN spreads everywhere. Float64 only postpones the accident until
-# $e^{-745}$.
+# The whole plan is NaN. Our derivation is correct, but floating-point numbers cannot hold the values that it needs. The
+# smallest positive float32 is about $e^{-103}$. A cost of 1 now gives a kernel entry of $e^{-200}$, which is rounded to
+# zero. This is called **underflow**. Once a whole row or column of $G$ is zero, the update divides by zero and gets
+# infinity. The next step multiplies that infinity by zero and gets NaN, which then spreads to every entry. Using
+# float64 only postpones the problem, since float64 underflows at about $e^{-745}$.
 #
-# Yet the plan itself holds ordinary numbers: a tiny $G_{ij}$ was going to meet a huge $a_i b_j$. The cure is never to
-# form either, and to work in the **log domain**. Write $f = \log a$ and $g = \log b$, and take the logarithm of each
-# update. Division becomes subtraction, and $(G b)_i$ becomes a sum of exponentials:
+# The entries of the true plan are ordinary numbers, because each tiny $G_{ij}$ is multiplied by a huge $a_i b_j$. So
+# the remedy is to never compute those factors, and to work with their logarithms instead. This is called working in the
+# **log domain**. Write $f = \log a$ and $g = \log b$, and take the logarithm of both updates. Each division becomes a
+# subtraction, and each matrix-vector product becomes the logarithm of a sum of exponentials:
 #
 # $$
 # f_i \leftarrow \log u_i - \log \sum_j e^{g_j - C_{ij} / \varepsilon} , \qquad g_j \leftarrow \log v_j - \log \sum_i e^{f_i - C_{ij} / \varepsilon} , \qquad P_{ij} = e^{f_i - C_{ij} / \varepsilon + g_j} .
 # $$
 #
-# These sums are safe in `logsumexp`, which takes out the largest exponent $m$ first:
-# $\log \sum e^{x} = m + \log \sum e^{x - m}$. One term is then exactly 1, so the sum cannot be zero.
+# PyTorch's `logsumexp` computes such sums safely. It first takes out the largest exponent $m$, using
+# $\log \sum e^{x} = m + \log \sum e^{x - m}$. One term of the remaining sum is then exactly 1, so the sum cannot
+# underflow to zero.
 
 
 # %%
@@ -332,47 +386,65 @@ assert_matches_library(solve_in_logs, cost, epsilon=0.2)
 assert_matches_library(solve_in_logs, cost, epsilon=0.005)
 assert_matches_library(solve_on_kernel, cost.double(), epsilon=0.005)  # float64 can still cope here
 
+# %% [markdown]
+# To compare the two solvers, we run both for a range of $\varepsilon$, from 1 down to 0.002. For each $\varepsilon$ we
+# record how much of the kernel underflows, and the total cost of each solver's plan.
+
 # %%
-# Run both solvers from ε = 1 down to 0.002, and compare their plans' bills.
 epsilons = torch.logspace(0, -2.7, 14)
 underflowed = torch.stack([(torch.exp(-cost / e) == 0).float().mean() for e in epsilons])
-on_kernel = torch.stack([bill(solve_on_kernel(cost, e, 600)[0], cost) for e in epsilons])
-in_logs = torch.stack([bill(solve_in_logs(cost, e, 600)[0], cost) for e in epsilons])
+on_kernel = torch.stack([total_cost(solve_on_kernel(cost, e, 600)[0], cost) for e in epsilons])
+in_logs = torch.stack([total_cost(solve_in_logs(cost, e, 600)[0], cost) for e in epsilons])
 
 survived = on_kernel.isfinite()
 assert_close(on_kernel[survived], in_logs[survived], atol=1e-3, rtol=0)
 show(plots.underflow(epsilons, underflowed, on_kernel, in_logs), "03_underflow")
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("The kernel solver survives some zeros, and then fails"):
-    assert survived[:7].all() and not survived[-3:].any() and in_logs.isfinite().all()
+# Checks on the text below
+with finding("The kernel solver tolerates some zeros, and then fails"):
+    assert survived[:7].all() and not survived[-3:].any()
+with finding("The log-domain solver works for every"):
+    assert in_logs.isfinite().all()
 
 # %% [markdown]
-# Read both panels from right to left, as $\varepsilon$ shrinks. The kernel solver survives some zeros, and then fails;
-# its crosses have no bill, and sit on the line only to mark where. Until then the two solvers agree, for they are one
-# algorithm. Safety has a price, though: the log domain takes an exponential of every entry at every iteration, where
-# the kernel took them once. The library's `sinkhorn` therefore works on the kernel when $\varepsilon$ is large enough
-# for the spread of the costs, and in the log domain otherwise. Our checks at 0.2 and 0.005 have visited both.
+# Read both panels from right to left, in the direction in which $\varepsilon$ shrinks. The left panel shows more and
+# more of the kernel underflowing to zero. The kernel solver tolerates some zeros, and then fails. In the right panel, a
+# cross marks each $\varepsilon$ at which it returned NaN. (A NaN has no height, so we draw the crosses on the other
+# solver's line.) The log-domain solver works for every $\varepsilon$. Wherever both solvers work, they agree, because
+# they are the same algorithm.
 #
-# ## 6. ConeSep's problem: a mask, and twice as many columns
+# The log domain is slower, however. It takes the exponential of every entry in every iteration, whereas the kernel
+# solver takes those exponentials only once. The library's `sinkhorn` therefore uses the kernel when $\varepsilon$ is
+# large enough for the range of the costs, and the log domain otherwise. Our comparisons with the library, at
+# $\varepsilon = 0.2$ and at $\varepsilon = 0.005$, have tested both cases.
 #
-# Now for the real cargo. In *composed image retrieval* a query is a reference image and a text such as "make it red",
-# and the answer is a target image. Training uses batches of $B$ such **triplets**, some of them wrongly annotated. For
-# each, the model gives three unit vectors: the query $F_c$, the target $F_t$, and a negative **anchor** $F_{neg}$,
-# which is meant to stand for what the query does *not* ask for ([lesson 02](02_nbl_negative_composition.ipynb)). The
-# anchor gives a query with a wrong target somewhere else to go. The model also makes a fallible guess at which triplets
-# are wrong, or *noisy*, by suspecting the half of the batch that it fits worst ([lesson 01](01_gfq_geometry.ipynb)).
-# Below, "clean" and "noisy" mean that guess.
+# ## 6. ConeSep's transport problem: targets, anchors and a mask
 #
-# We train ConeSep briefly on *wardrobe*, the built-in set of garments, with half of the triplets corrupted. Then we
-# take eight of its training batches, with dropout off.
+# We are ready to apply the algorithm to ConeSep. Here is what we need from the earlier lessons:
+#
+# - In composed image retrieval, a query is a reference image and a text such as "make it red", and the answer is a
+#   target image. We train on batches of $B$ such **triplets**, some of which are wrong
+#   ([lesson 00](00_ntc_noise.ipynb)).
+# - The network that we train is called the **composer**. For each triplet, it produces three unit vectors: the query
+#   $F_c$, the target $F_t$, and an **anchor** $F_{neg}$. The anchor is meant to stand for what the query does *not* ask
+#   for, and it gives the query of a wrong triplet somewhere else to move to
+#   ([lesson 02](02_nbl_negative_composition.ipynb)).
+# - ConeSep guesses which triplets are wrong. It calls the half of the batch that the model fits worst *noisy*, and the
+#   other half *clean* ([lesson 01](01_gfq_geometry.ipynb)). In the rest of this lesson, "clean" and "noisy" refer to
+#   this **clean/noisy partition**, which can be mistaken.
+#
+# To get realistic vectors, we train ConeSep for eight epochs on **wardrobe**, the course's built-in dataset of
+# garments, with half of the triplets corrupted. The composer's inputs are features from the frozen backbone called
+# `small`, which is ResNet-18 and MiniLM. Then we compute the vectors and the partition for eight training batches, with
+# dropout switched off.
 
 # %% tags=["nbval-ignore-output"]
 SIGMA = 0.5  # the share of corrupted triplets
 experiment = prepare(Config(sigma=SIGMA, epochs=8, warmup_epochs=3, batch_size=128, device="cpu"))
 trainer = experiment.trainer().fit()
 B = experiment.config.batch_size
+setting = f"wardrobe, small backbone, σ = {SIGMA}, after epoch {trainer.epoch}"  # for the figures' titles
 
 
 @torch.no_grad()
@@ -380,26 +452,31 @@ def embed(ids):
     batch = experiment.data.batch(ids)
     query, anchor = trainer.composer.query_and_negative(batch.reference, batch.text)  # [B, D] each
     target = trainer.composer.target(batch.target)  # [B, D]
-    clean = trainer.method.select(trainer.composer, batch, (query * target).sum(1))  # [B] bool: the guess
+    clean = trainer.method.select(trainer.composer, batch, (query * target).sum(1))  # [B] bool: the partition
     return query, target, anchor, clean
 
 
 batches = [embed(ids) for ids in torch.randperm(len(experiment.data))[: 8 * B].view(8, B)]
 
 # %% [markdown]
-# The queries are the bakeries. The cafés are the $B$ targets followed by the $B$ anchors, and a route is cheap when its
-# two ends have a high cosine $s$. No vector moves yet: a query's row of the plan says how strongly a loss should later
-# pull it towards each destination.
+# In ConeSep's transport problem, the $B$ queries play the part of the bakeries. The cafés are the $B$ targets, followed
+# by the $B$ anchors. So the plan has $N = B$ rows and $M = 2B$ columns. Solving the problem does not move any vector. A
+# query's row of the plan only says how strongly a loss should later pull that query towards each destination.
 #
-# The guess enters as a **mask** of forbidden routes: a noisy query may not go to its own target, and a clean query may
-# not go to its own anchor. The cosines form two $B \times B$ blocks, set side by side in $Z$, so $N = B$ and $M = 2B$:
+# A route should be cheap when its two ends are already similar. We compute the cosine similarity $s$ of every query
+# with every target and with every anchor, and put these two $B \times B$ blocks side by side in a matrix $Z$. The cost
+# is one minus the similarity.
+#
+# The clean/noisy partition enters as a **mask** that forbids one route for each query. A noisy query may not go to its
+# own target, because we believe that this target is wrong. A clean query may not go to its own anchor, because there is
+# nothing to unlearn.
 #
 # $$
 # Z = \big[ s(F_{c,i}, F_{t,j}) \mid s(F_{c,i}, F_{neg,j}) \big] , \qquad C = 1 - Z , \qquad \text{forbid } (i, i) \text{ if } i \text{ is noisy, and } (i, B + i) \text{ if it is clean.}
 # $$
 #
-# To forbid a route, make its cost infinite. Then $G_{ij} = e^{-\infty} = 0$, no scaling can revive it, and both of our
-# solvers work unchanged.
+# To forbid a route, we make its cost infinite. Its kernel entry is then $G_{ij} = e^{-\infty} = 0$, and it stays zero
+# however we scale the rows and columns. So both of our solvers handle the mask without any change.
 
 
 # %%
@@ -416,7 +493,7 @@ plan = solve_on_kernel(real_cost.masked_fill(forbidden, torch.inf), epsilon=0.05
 # btu is the library's Boundary-based Targeted Unlearning, the part of ConeSep that uses the plan.
 joint = btu.joint_similarity(query @ target.T, query @ anchor.T)
 assert_close(plan, btu.transport(joint, btu.forbidden_routes(clean), epsilon=0.05).plan, atol=1e-7, rtol=1e-3)
-assert (plan[forbidden] == 0).all()
+assert forbidden.sum(1).eq(1).all() and (plan[forbidden] == 0).all()  # one closed route a query, and it carries nothing
 
 for mask in (None, forbidden):
     assert_matches_library(solve_on_kernel, real_cost, 0.2, mask)
@@ -425,34 +502,44 @@ for mask in (None, forbidden):
     assert_matches_library(solve_in_logs, real_cost, 0.005, mask)
 
 # %% [markdown]
-# A 128 × 256 matrix is hard to read, so here is the same construction on six clean and six noisy triplets of that batch.
+# A 128 × 256 matrix is too large to read, so we draw the cost matrix for just twelve triplets of this batch, six clean
+# and six noisy.
 
 # %%
 few = torch.cat([clean.nonzero()[:6, 0], (~clean).nonzero()[:6, 0]])
 small_cost, small_forbidden = problem(query[few], target[few], anchor[few], clean[few])
-show(plots.masked_cost(small_cost, small_forbidden, clean[few]), "03_mask")
+show(plots.masked_cost(small_cost, small_forbidden, clean[few], setting), "03_mask")
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
+# Checks on the text below
 with finding("a query's own anchor tends to be cheaper than the other anchors"):
-    assert small_forbidden.sum(1).eq(1).all()
     assert real_cost[:, B:].diagonal().mean() < real_cost[:, B:].mean() - 0.1
 
 # %% [markdown]
-# Dark routes are cheap. In the right half, a query's own anchor tends to be cheaper than the other anchors, for clean
-# and noisy rows alike. That may seem odd for an opposite, but both are made from the same reference and text. Even so,
-# the cost is not far from 1, a right angle. It is the mask that keeps the clean queries from going there.
+# Each row is a query, each column is a destination, and a dark cell is a cheap route. The crosses mark the forbidden
+# routes: the own anchor for the six clean queries, and the own target for the six noisy queries.
 #
-# [Our sources](../docs/paper.md) differ on $Z$ and the mask, and we follow a public reading note. The paper's figure
-# and the authors' released code fill the right half with cosines between anchors and *targets*, and the code masks the
-# last column for every clean row, in place of the row's own anchor. The solver is the same in each case.
+# In the right half, a query's own anchor tends to be cheaper than the other anchors, for clean and noisy queries alike.
+# This may seem odd for a vector that should be the query's opposite, but the query and its anchor are made from the
+# same reference and the same text. Even so, the cost of that route is not far from 1, which corresponds to a right
+# angle. Since the route is relatively cheap, we need the mask to keep the clean queries away from their own anchors.
 #
-# ## 7. Are 10 to 20 iterations enough?
+# [Our sources for the paper](../docs/paper.md) disagree about $Z$ and the mask, and we follow a public reading note
+# that restates the paper's equations. The paper's figure and the authors' code fill the right half of $Z$ with the
+# cosines between anchors and *targets*. And for a clean query, the authors' code forbids the last column, instead of
+# the query's own anchor. The solver is the same in every case.
 #
-# The paper's appendix says that the algorithm typically converges in 10 to 20 iterations. A test needs a meaning for
-# "converges", so we try two: an error below 1%, and one below 0.1%. It also needs an $\varepsilon$, which our sources for
-# the paper do not give. This course trains with 0.05 and exactly 20 iterations; the released code uses 0.03, on costs
-# divided by their largest, and allows up to 100.
+# ## 7. How many iterations does Sinkhorn's algorithm need?
+#
+# The paper's appendix says that the algorithm typically converges in 10 to 20 iterations. To test this claim, we have
+# to settle two details.
+#
+# First, we have to say what "converges" means. We try two definitions: an error below 1%, and an error below 0.1%.
+#
+# Second, we need a value of $\varepsilon$, which our sources for the paper do not give. This course trains with
+# $\varepsilon = 0.05$ and exactly 20 iterations. The authors' code uses $\varepsilon = 0.03$, on costs that are divided
+# by the largest cost, and allows up to 100 iterations. So we try six values of $\varepsilon$ on each of our eight
+# batches, and count the iterations that they need.
 
 # %% tags=["nbval-ignore-output"]
 problems = [problem(*batch) for batch in batches]
@@ -473,38 +560,48 @@ for e, loose, tight in zip(histories, needed[0.01], needed[0.001], strict=True):
 first_batch = {
     e: sinkhorn(real_cost, e, forbidden, iterations=100, stop_early=False).errors for e in (0.1, 0.05, 0.03, 0.01)
 }
-show(plots.convergence(first_batch, list(histories), needed), "03_iterations")
+show(plots.convergence(first_batch, list(histories), needed, setting), "03_iterations")
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("within 20 iterations every batch is inside 1%"):
+# Checks on the text below
+with finding("every batch reaches an error below 1% within 20 iterations"):
     assert all(errors[-1] < 1e-3 for runs in histories.values() for errors in runs)  # all converged
     assert needed[0.01][:3].max() <= 20  # ε of 0.05 or more
-    assert (
-        plan - sinkhorn(real_cost, 0.05, forbidden).plan
-    ).abs().sum() < 0.01  # the plan has settled, as well as its sums
-with finding("no batch gets there in time"):
+with finding("is within 1% of the fully converged plan"):
+    assert (plan - sinkhorn(real_cost, 0.05, forbidden).plan).abs().sum() < 0.01
+with finding("no batch reaches an error of 1% in 20 iterations"):
     assert needed[0.01][-2:].min() > 20  # ε of 0.01 or less
 
 # %% [markdown]
-# The claim holds at our $\varepsilon$: within 20 iterations every batch is inside 1%. But it is a fact about
-# $\varepsilon$ and the costs, and no general property of the algorithm. At $\varepsilon = 0.01$, no batch gets there in
-# time, and the stricter 0.1% takes longer still.
+# The left panel shows how the error falls on one batch. The right panel shows how many iterations each $\varepsilon$
+# needs. In both panels, the grey band marks the paper's 10 to 20 iterations.
 #
-# The slowness comes from the tolls. Since $\beta = -\varepsilon \log b$, doubling a column's scale changes its toll by
-# only $\varepsilon \log 2$. The tolls must grow to the size of the differences between costs, and a small $\varepsilon$
-# makes them walk there in small steps. The log domain removes the NaN, and does nothing for this slowness.
+# At our $\varepsilon$ of 0.05, the claim holds: every batch reaches an error below 1% within 20 iterations. On the
+# first batch we also compare the plans themselves, and the plan after 20 iterations is within 1% of the fully converged
+# plan. But the number of iterations depends on $\varepsilon$ and on the costs. At $\varepsilon = 0.01$, no batch
+# reaches an error of 1% in 20 iterations, and reaching 0.1% takes longer still.
 #
-# Try it on the twelve triplets, so that here $B = 12$. Dark now means much mass, and entries are multiplied by $B$, so
-# that each row should sum to 1. (The sliders appear when you run the notebook.) Lower $\varepsilon$ until the plan is
-# sharp, and see the row sums on the right leave their line. Then raise the iteration count until they return. At the
-# largest $\varepsilon$, how few iterations will do?
+# The prices from section 3 explain why a small $\varepsilon$ is slow. To balance the plan, the prices have to grow
+# until they are about as large as the differences between the costs. But $\beta = -\varepsilon \log b$, so an iteration
+# that doubles a column's scale $b_j$ changes its price by only $\varepsilon \log 2$. The smaller $\varepsilon$ is, the
+# smaller these steps are, and the more of them we need. Working in the log domain prevents NaNs, but it does not reduce
+# the number of iterations.
+#
+# ### Try it: change ε and the number of iterations
+#
+# The figure below shows the plan for our twelve triplets, so here $B = 12$. A dark cell now means a large mass. We
+# multiply the plan by $B$, so that each row should sum to 1, and the bars on the right show the actual row sums. (The
+# sliders appear when you run the notebook.)
+#
+# 1. Lower $\varepsilon$ until the plan is sharp, and watch the row sums move away from 1.
+# 2. Raise the number of iterations until the row sums return to 1.
+# 3. Set $\varepsilon$ to its largest value. How few iterations are enough now?
 
 
 # %%
 def draw(epsilon, iterations):
     result = sinkhorn(small_cost, epsilon, small_forbidden, iterations=iterations, stop_early=False)
-    return plots.plan_and_rows(result, small_forbidden, clean[few], epsilon)
+    return plots.plan_and_rows(result, small_forbidden, clean[few], epsilon, setting)
 
 
 explore(
@@ -515,20 +612,23 @@ explore(
 )
 
 # %% [markdown]
-# ## 8. Where does the mass go?
+# ## 8. Where the plan sends each query's mass
 #
-# It is tempting to suppose that the plan sends each clean query to its own target, and each noisy one to its own anchor.
-# The marginals do not allow it. A row holds $1/B$, while a column accepts only $1/(2B)$. Two things follow, whatever the
-# model has learned. No query can send more than half of its mass to any one place. And the $B$ anchor columns receive
-# exactly half of all the mass, however many triplets are noisy:
+# You might expect the plan to send each clean query entirely to its own target, and each noisy query entirely to its
+# own anchor. The marginals make this impossible. Each row has a mass of $1/B$ to send, but each column accepts only
+# $1/(2B)$. This has two consequences, whatever the model has learned:
+#
+# 1. No query can send more than half of its mass to any one destination.
+# 2. The $B$ anchors together receive exactly half of all the mass, no matter how many triplets are noisy.
 #
 # $$
 # \frac{P_{ij}}{u_i} \le \frac{v_j}{u_i} = \frac{1}{2} , \qquad \sum_i \sum_{j \gt B} P_{ij} = B \cdot \frac{1}{2B} = \frac{1}{2} .
 # $$
 #
-# To see the second, we override the model's guess and call anything from none to all of the batch noisy. For comparison
-# we keep the masked softmax, in which each query chooses alone among its open routes. The results will be the right
-# panel of the next figure.
+# Let us confirm both. We replace the model's partition with partitions of our own, which call between 0% and 100% of
+# the batch noisy, and we add up the mass that the anchors receive. For comparison, we do the same with a masked
+# softmax, in which each query chooses among its allowed routes independently of the other queries. The results will be
+# the right panel of the next figure.
 
 
 # %%
@@ -548,8 +648,9 @@ for share in noisy_shares:
         on_anchors[name].append(float(candidate[:, B:].sum()))
 
 # %% [markdown]
-# With the model's own guess back in place, we can split each query's mass among four kinds of destination, for the left
-# panel. We also compare the busiest column's sum with an even share, $1/(2B)$.
+# For the left panel we go back to the model's own partition. We divide each query's mass among four kinds of
+# destination: its own target, the other targets, its own anchor, and the other anchors. To measure crowding, we also
+# compare the mass of the busiest column with an even share, $1/(2B)$.
 
 
 # %% tags=["nbval-ignore-output"]
@@ -569,40 +670,48 @@ busiest = {name: float(candidate.sum(0).max() * 2 * B) for name, candidate in pl
 for name, load in busiest.items():
     print(f"{name}: the busiest column takes {load:.1f} times an even share")
 
-show(plots.mass(shares, noisy_shares, on_anchors), "03_mass")
+show(plots.mass(shares, noisy_shares, on_anchors, setting), "03_mass")
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-with finding("the busiest destination takes more than twice an even share"):
+# Checks on the text below
+with finding("the busiest destination receives more than twice an even share"):
     assert busiest["softmax"] > 2 and abs(busiest["transport"] - 1) < 1e-3
-with finding("A clean query still favours its own target, and a noisy one its own anchor"):
+with finding("a clean query still favours its own target, and a noisy query still favours its own anchor"):
     assert shares["clean, transport"][0] > 0.1 and shares["noisy, transport"][2] > 0.1  # an even spread gives 1/256
-with finding("clean queries are made to send a good part of their mass to other triplets' anchors"):
+with finding("clean queries have to send a good part of their mass to the anchors of other triplets"):
     assert shares["clean, transport"][3] > max(0.15, shares["clean, softmax"][3])
     assert shares["noisy, transport"][3] > shares["noisy, softmax"][3]
-with finding("the softmax uses the anchors more as more of the batch is called noisy"):
+with finding("the softmax sends more mass to the anchors when more of the batch is called noisy"):
     assert on_anchors["softmax"][-1] > on_anchors["softmax"][0] + 0.1
 
 # %% [markdown]
-# Transport does what we hired it for. Under the softmax, the busiest destination takes more than twice an even share;
-# under the plan, none is crowded. A clean query still favours its own target, and a noisy one its own anchor: each grey
-# bar may look as large, but is shared among $B - 1$ destinations.
+# **Optimal transport prevents crowding**, which is what we wanted it for. Under the softmax, the busiest destination
+# receives more than twice an even share of the mass (in this batch, from one seed). Under the transport plan, every
+# destination receives exactly an even share. The left panel shows that a clean query still favours its own target, and
+# a noisy query still favours its own anchor. The grey bars may look just as large, but each grey bar is divided among
+# $B - 1$ destinations.
 #
-# But the budget has a price. Every column must be filled, so clean queries are made to send a good part of their mass
-# to other triplets' anchors, and noisy queries do the same, at the expense of their own anchor. In the right panel, the
-# softmax uses the anchors more as more of the batch is called noisy. The plan cannot: even a spotless batch would send
-# them half. So the plan is a smooth, balanced opinion of where each query could go, but its total on the anchors says
-# nothing of how much noise there is. ConeSep does not use it alone. [Lesson 04](04_train.ipynb) blends it with the
-# clean-or-noisy guess, turns the blend into a loss, and measures what that buys.
+# **The fixed column sums also have a cost.** Every column must be filled, so clean queries have to send a good part of
+# their mass to the anchors of other triplets. Noisy queries do the same, and have less mass left for their own anchor.
+# The right panel shows that the softmax sends more mass to the anchors when more of the batch is called noisy. The
+# transport plan cannot adapt in this way: it would send half of the mass to the anchors even if the whole batch were
+# clean.
+#
+# So the plan is a smooth and balanced suggestion of where each query could go, but the total mass on the anchors tells
+# us nothing about how much noise there is. ConeSep therefore does not use the plan by itself.
+# [Lesson 04](04_train.ipynb) blends the plan with the clean/noisy partition, turns the blend into a loss, and measures
+# what that loss achieves.
 #
 # ## Exercises
 #
-# Replace each `raise` with your own code, and run the cell to have it checked.
+# In each exercise, replace the `raise` with your own code and run the cell. The check prints "Correct." or gives you a
+# hint.
 #
-# ### Exercise 1 (easy): audit a plan
+# ### Exercise 1 (easy): the error in both marginals
 #
-# Our error looked only at the rows, since the columns had just been scaled. Write one that suits any $N \times M$ matrix:
-# the sum of the absolute gaps between each row sum and $1/N$, plus the same for each column sum and $1/M$.
+# The error in section 4 looked only at the rows, because the columns had just been scaled. Write an error that works
+# for any $N \times M$ matrix. Add up the absolute differences between each row sum and $1/N$, and the absolute
+# differences between each column sum and $1/M$.
 
 
 # %%
@@ -621,15 +730,18 @@ check_marginal_error(marginal_error)
 #     return (plan.sum(1) - 1 / rows).abs().sum() + (plan.sum(0) - 1 / columns).abs().sum()
 # ```
 #
-# Take absolute values before adding, or a surplus in one row hides a shortfall in another.
+# Take the absolute values before you add. Otherwise a surplus in one row would cancel a shortfall in another.
 #
 # </details>
 #
-# ### Exercise 2 (medium): choose your own marginals
+# ### Exercise 2 (medium): marginals that are not uniform
 #
-# If you knew that only a fifth of the batch was noisy, you might give the anchors a fifth of the mass. Given `cost` [N,
-# M], return the plan alone, [N, M], for any positive marginals `u` [N] and `v` [M] that each sum to 1. It must survive
-# forbidden routes, given as infinite costs, and a kernel that underflows. Run 500 iterations.
+# If you knew that only a fifth of the batch was noisy, you might want to give the anchors only a fifth of the mass. For
+# that you need a solver that accepts any marginals.
+#
+# You are given `cost`, of shape `[N, M]`, and positive marginals `u`, of shape `[N]`, and `v`, of shape `[M]`, which
+# each sum to 1. Run 500 iterations and return only the plan, of shape `[N, M]`. Your solver must handle forbidden
+# routes, which are given as infinite costs, and it must work when the kernel would underflow.
 
 
 # %%
@@ -654,23 +766,26 @@ check_weighted_plan(weighted_plan)
 #     return (f[:, None] + log_kernel + g).exp()
 # ```
 #
-# Nothing in the derivation needed uniform marginals. They need only have equal totals, and be reachable by the open
-# routes.
+# This is the log-domain solver of section 5, because nothing in our derivation needed uniform marginals. The two
+# marginals only need to have the same total, and it must be possible to meet them with the routes that are allowed.
 #
 # </details>
 #
-# ### Exercise 3 (hard): let the columns bend
+# ### Exercise 3 (hard): unbalanced transport, with flexible column sums
 #
-# Keep each row sum at $1/N$, but replace the column constraint by a fine of weight $\rho \ge 0$, which is zero when
-# every column meets its demand. With $c_j = \sum_i P_{ij}$ and $v_j = 1/M$, minimise
+# In section 8, the fixed column sums forced half of the mass onto the anchors. Let us relax them. Keep each row sum at
+# $1/N$, but replace the constraint on the columns with a penalty, which has the weight $\rho \ge 0$ and is zero when
+# every column meets its demand. With the column sums $c_j = \sum_i P_{ij}$ and the demands $v_j = 1/M$, minimise
 #
 # $$
 # \langle P, C \rangle - \varepsilon H(P) + \rho \sum_j c_j \log \frac{c_j}{v_j} .
 # $$
 #
-# Repeat sections 3 and 4 to find the new update for $b$, and return the plan [N, M] after 500 iterations. Only the rows
-# need tolls now. Scale them last, so that their sums are exact. The kernel will not underflow here. What do you expect
-# at $\rho = 0$, and as $\rho$ grows?
+# Repeat the steps of sections 3 and 4 to find the new update for $b$. Only the rows need Lagrange multipliers now. Run
+# 500 iterations, and return the plan, of shape `[N, M]`. Scale the rows last, so that their sums are exact. You may
+# assume that the kernel does not underflow.
+#
+# What plan do you expect at $\rho = 0$? And what do you expect as $\rho$ grows?
 
 
 # %%
@@ -696,28 +811,38 @@ check_relaxed_plan(relaxed_plan)
 #     return a[:, None] * kernel * b
 # ```
 #
-# In the derivative, $\rho \log (c_j / v_j)$ takes the place of the toll $\beta_j$, with a constant that $a$ absorbs.
-# Hence $b_j = (v_j / c_j)^{\rho / \varepsilon}$. Put in $c_j = b_j (G^\top a)_j$ and solve for $b_j$: it is the old
-# update, raised to the power $\rho / (\rho + \varepsilon)$. At $\rho = 0$ we get the softmax, and as $\rho$ grows,
-# Sinkhorn's plan. This is *unbalanced* transport.
+# In the derivative of the Lagrangian, the term $\rho \log (c_j / v_j)$ takes the place of the price $\beta_j$. There is
+# also a constant, which we can absorb into $a$. Hence $b_j = (v_j / c_j)^{\rho / \varepsilon}$. Now substitute
+# $c_j = b_j (G^\top a)_j$ and solve for $b_j$. The result is the old update, raised to the power
+# $\rho / (\rho + \varepsilon)$.
+#
+# At $\rho = 0$ every $b_j$ is 1, and the plan is the softmax. As $\rho$ grows, the power approaches 1, and we get back
+# the plan of Sinkhorn's algorithm. Transport with such penalties is called *unbalanced* optimal transport.
 #
 # </details>
 #
-# ## What we found
+# ## Summary
 #
-# - With an entropy term, the best plan is the Gibbs kernel with its rows and columns scaled. Scaling them in turn finds it.
-# - A small $\varepsilon$ makes the kernel underflow. The log domain runs the same iterations safely.
-# - Twenty iterations bring a real batch within 1% at $\varepsilon = 0.05$, as the paper's claim suggests, but not at 0.01.
-#   We measured a small model on wardrobe; the paper's BLIP-2 has other costs, and may need another count.
-# - Uniform marginals prevent crowding. They also cap every route at half of a query's mass, and give the anchors half of
-#   the total whatever the noise.
+# - With entropy regularisation, the optimal plan is the Gibbs kernel with its rows and columns rescaled. Sinkhorn's
+#   algorithm finds the plan by scaling the rows and the columns in turn.
+# - A small $\varepsilon$ makes the kernel underflow. The same iterations run safely in the log domain.
+# - At $\varepsilon = 0.05$, twenty iterations bring the error on a real batch below 1%, which agrees with the paper's
+#   claim. At $\varepsilon = 0.01$ they do not. We measured a small model on wardrobe. The paper's model, BLIP-2, gives
+#   different costs, and may need a different number of iterations.
+# - Uniform marginals prevent crowding. They also limit every route to half of a query's mass, and they give the anchors
+#   half of the total mass, however much noise there is.
 #
-# ## What to read next
+# ## Next lesson and further reading
 #
-# - [Lesson 04](04_train.ipynb) puts the plan to work.
-# - Sinkhorn and Knopp, *Concerning nonnegative matrices and doubly stochastic matrices* (1967): why the scaling converges.
-# - Cuturi, *Sinkhorn Distances: Lightspeed Computation of Optimal Transport* (2013) made it a tool of machine learning.
-# - Peyré and Cuturi, *Computational Optimal Transport* (2019): chapter 4 has the proofs and the log domain.
-# - Chizat, Peyré, Schmitzer and Vialard, *Scaling algorithms for unbalanced optimal transport problems* (2018): exercise 3.
-# - Li, Hu, Chen, Zhang, Fu and Nie, *ConeSep: Cone-based Robust Noise-Unlearning Compositional Network for Composed Image
-#   Retrieval* (2026), appendix A.
+# We now have all the parts of ConeSep. [Lesson 04](04_train.ipynb) turns the transport plan into a loss, and trains the
+# complete method. To learn more about the ideas of this lesson, see:
+#
+# - **Why the scaling converges.** Sinkhorn and Knopp, *Concerning nonnegative matrices and doubly stochastic matrices*,
+#   1967.
+# - **The algorithm in machine learning.** Cuturi, *Sinkhorn Distances: Lightspeed Computation of Optimal Transport*,
+#   2013.
+# - **The proofs, and the log domain.** Peyré and Cuturi, *Computational Optimal Transport*, 2019, chapter 4.
+# - **Unbalanced transport (exercise 3).** Chizat, Peyré, Schmitzer and Vialard, *Scaling algorithms for unbalanced
+#   optimal transport problems*, 2018.
+# - **Optimal transport in ConeSep.** Li, Hu, Chen, Zhang, Fu and Nie, *ConeSep: Cone-based Robust Noise-Unlearning
+#   Compositional Network for Composed Image Retrieval*, CVPR 2026, appendix A.

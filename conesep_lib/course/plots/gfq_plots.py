@@ -22,7 +22,7 @@ SAMPLER_STYLES = {
     "laplace": (GREY, "s--"),
     "empirical": (AMBER, "D-"),
 }
-PICTURED = 3  # triplets under the widget's plot
+SHOWN = 3  # triplets under the widget's plot
 
 
 def cosine_histograms(title: str, groups: Mapping[str, Mapping[str, Tensor]]) -> Figure:
@@ -47,7 +47,7 @@ def fidelity_and_rules(
     for (label, values), colour, line in zip(curves.items(), (BLUE, INK, GREY), ("-", "--", ":"), strict=True):
         left.plot(x, values, line, color=colour, label=label)
     left.axhline(0.5, color=AMBER, label="ω = 0.5, read literally")
-    left.set(title="The curve", xlabel="similarity above the boundary", ylabel="fidelity", ylim=(-0.18, 0.55))
+    left.set(title="The fidelity curve", xlabel="similarity above the boundary", ylabel="fidelity", ylim=(-0.18, 0.55))
     left.legend(loc="upper left", bbox_to_anchor=(0, 0.92))
 
     places = torch.arange(1, len(fidelity) + 1)
@@ -55,9 +55,9 @@ def fidelity_and_rules(
     for row, ((rule, mask), colour, marker) in enumerate(zip(kept.items(), (BLUE, AMBER), "oD", strict=True)):
         height = 0.31 - 0.03 * row
         right.scatter(places[mask], torch.full((int(mask.sum()),), height), color=colour, marker=marker)
-        right.text(0.6, height, f"{rule} keeps", color=INK, va="center", fontsize=9)
-    right.set(title="A strong batch of ten, ω = 0.5", xlabel="triplet, in order of similarity", ylabel="fidelity")
-    right.set(xticks=places.tolist(), yticks=np.arange(0, 0.26, 0.05), ylim=(0, 0.33))
+        right.text(0.2, height, f"{rule} rule keeps", color=INK, va="center", fontsize=9)
+    right.set(title="A made-up batch of ten, ω = 0.5", xlabel="triplet, in order of similarity", ylabel="fidelity")
+    right.set(xticks=places.tolist(), yticks=np.arange(0, 0.26, 0.05), xlim=(0, None), ylim=(0, 0.33))
     return figure
 
 
@@ -65,10 +65,10 @@ def sampler_study(title: str, study: pd.DataFrame) -> Figure:
     """`study` is indexed by sampler and K."""
     figure, axes = panels(title, columns=2, rows=2, height=5.8)
     views = {
-        "boundary": ("The estimate, ± one standard deviation", "boundary 𝔹"),
-        "share purity": ("Share rule", "purity"),
-        "threshold purity": ("Threshold rule", "purity"),
-        "threshold retention": ("Threshold rule", "retention"),
+        "boundary": ("The boundary, ± one standard deviation", "boundary 𝔹"),
+        "share purity": ("Purity under the share rule", "purity"),
+        "threshold purity": ("Purity under the threshold rule", "purity"),
+        "threshold retention": ("Retention under the threshold rule", "retention"),
     }
     for axis, (column, (heading, label)) in zip(axes, views.items(), strict=True):
         for place, (sampler, (colour, line)) in enumerate(SAMPLER_STYLES.items()):
@@ -80,8 +80,9 @@ def sampler_study(title: str, study: pd.DataFrame) -> Figure:
         axis.set_xticks(rows.index, [str(count) for count in rows.index])
         axis.minorticks_off()
         axis.set(title=heading, xlabel="random triplets, K", ylabel=label)
-        if column != "boundary":
-            axis.set_ylim(0.65, 1)
+    lowest = study[list(views)[1:]].min(axis=None)
+    for axis in axes[1:]:
+        axis.set_ylim(min(0.65, lowest - 0.1), 1)
     axes[1].legend(loc="lower center", ncols=2)
     return figure
 
@@ -101,19 +102,27 @@ def clean_against_noisy(title: str, original: Tensor, corrupted: Tensor, kind: T
         axis.plot(limits, limits, color=GREY, linewidth=1, label="no change")
         axis.axhline(boundary, color=BLUE, linestyle="--", linewidth=1, label="boundary 𝔹")
         axis.axvline(boundary, color=BLUE, linestyle="--", linewidth=1)
-        axis.set(title=KIND_LABELS[name], xlabel="similarity when clean", ylabel="similarity when noisy")
+        axis.set(title=KIND_LABELS[name], xlabel="similarity before corruption", ylabel="similarity after")
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     return figure
 
 
 def crossings(
-    dataset: Dataset, triplets: Tensor, kind: Tensor, similarity: Tensor, boundary: float, kept: Tensor, before: Tensor
+    dataset: Dataset,
+    triplets: Tensor,
+    kind: Tensor,
+    similarity: Tensor,
+    boundary: float,
+    kept: Tensor,
+    before: Tensor,
+    setting: str = "",
 ) -> Figure:
-    """One batch by similarity and true kind. Those whose verdict differs from `before` are ringed, and a few shown."""
+    """One batch by similarity and true kind. Triplets on which `kept` and `before` differ are ringed."""
     crossed, right = kept != before, int((kept & (kind == 0)).sum())
     figure = Figure(figsize=(WIDTH, 5.2))  # laid out by hand, which halves the time of a redraw
-    figure.suptitle(f"{int(kept.sum())} of {len(kept)} kept, {right} of them clean; {int(crossed.sum())} have crossed")
-    axis = figure.add_axes((0.15, 0.42, 0.83, 0.44))
+    title = f"GFQ keeps {kept.sum()} of {len(kept)} triplets, {right} of them clean; {crossed.sum()} changed sides"
+    figure.suptitle(f"{title}\n{setting}".strip())
+    axis = figure.add_axes((0.15, 0.42, 0.83, 0.41))
     height = kind + 0.7 * (torch.arange(len(kind)) * 0.618 % 1 - 0.5)
     colours = [KIND_COLOURS[KINDS[index]] for index in kind.tolist()]
     faces = [colour if keep else "white" for colour, keep in zip(colours, kept.tolist(), strict=True)]
@@ -124,14 +133,16 @@ def crossings(
     key = [
         Line2D([], [], marker="o", linestyle="", color=GREY, label="kept"),
         Line2D([], [], marker="o", linestyle="", color=GREY, markerfacecolor="white", label="called noisy"),
-        Line2D([], [], marker="o", linestyle="", color=INK, markerfacecolor="none", markersize=11, label="crossed"),
+        Line2D(
+            [], [], marker="o", linestyle="", color=INK, markerfacecolor="none", markersize=11, label="changed sides"
+        ),
         axis.axvline(boundary, color=BLUE, linestyle="--", linewidth=1.3, label="boundary 𝔹"),
     ]
     axis.legend(handles=key, ncols=4, loc="lower center", bbox_to_anchor=(0.5, 1))
 
-    canvas = figure.add_axes((0.02, 0, 0.96, 0.3), xlim=(0, 3 * PICTURED), ylim=(1.62, 0), autoscale_on=False)
+    canvas = figure.add_axes((0.02, 0, 0.96, 0.3), xlim=(0, 3 * SHOWN), ylim=(1.62, 0), autoscale_on=False)
     canvas.set_axis_off()
-    for place, row in enumerate(crossed.nonzero()[:PICTURED, 0].tolist()):
+    for place, row in enumerate(crossed.nonzero()[:SHOWN, 0].tolist()):
         label = f"{KIND_LABELS[KINDS[int(kind[row])]]}, now {'kept' if kept[row] else 'called noisy'}"
         _triplet(canvas, dataset, triplets[row].tolist(), 3 * place + 1.5, label, colours[row])
     return figure
@@ -160,7 +171,7 @@ def kept_sets(title: str, kinds: Mapping[str, Tensor], kept: Mapping[str, Mappin
             if name == "clean":
                 purities = [f"{purity:.0%} pure" for purity in (counts[:, 0] / counts.sum(1)).tolist()]
                 axis.bar_label(bars, purities, label_type="center", color="white", weight="bold", fontsize=9)
-        axis.axvline(int((kinds[noise] == 0).sum()), color=INK, linestyle=":", lw=1, label="how many are clean")
+        axis.axvline(int((kinds[noise] == 0).sum()), color=INK, linestyle=":", lw=1, label="number of clean triplets")
         axis.set(title=f"{noise} noise", xlabel="triplets kept")
         axis.invert_yaxis()
         axis.tick_params(labelleft=axis is axes[0])
@@ -172,7 +183,7 @@ def kept_sets(title: str, kinds: Mapping[str, Tensor], kept: Mapping[str, Mappin
 
 
 def boundary_by_epoch(title: str, history: pd.DataFrame, warmup_epochs: int) -> Figure:
-    """`history` is indexed by the number of epochs done."""
+    """`history` is indexed by the number of epochs trained."""
     figure, axes = panels(title, columns=3, height=3.9)
     axes[0].fill_between(
         history.index,
@@ -184,15 +195,15 @@ def boundary_by_epoch(title: str, history: pd.DataFrame, warmup_epochs: int) -> 
         label="middle half of the clean triplets",
     )
     views = {
-        "boundary": ("Where 𝔹 lies", "similarity"),
+        "boundary": ("The boundary 𝔹", "similarity"),
         "silenced": ("Clean triplets with fidelity 0", "share of the clean triplets"),
-        "purity": ("What the share rule keeps", "purity"),
+        "purity": ("Purity under the share rule", "purity"),
     }
     for axis, (column, (heading, label)) in zip(axes, views.items(), strict=True):
         axis.axvspan(0, warmup_epochs, color=GREY, alpha=0.15, linewidth=0, label="warm-up")
         for sampler in ("gaussian", "empirical"):
             colour, line = SAMPLER_STYLES[sampler]
             axis.plot(history.index, history[f"{sampler} {column}"], line, color=colour, markersize=4, label=sampler)
-        axis.set(title=heading, xlabel="epochs done", ylabel=label, xticks=history.index[::2])
+        axis.set(title=heading, xlabel="epochs of training", ylabel=label, xticks=history.index[::2])
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     return figure

@@ -1,4 +1,4 @@
-"""The figures of 02_nbl_negative_composition."""
+"""The figures of lesson 02. A `setting` names the data, backbone and epoch, as the second line of a title."""
 
 from collections.abc import Mapping, Sequence
 
@@ -18,39 +18,49 @@ VECTOR_COLOURS = {"Fc": BLUE, "Fneg": AMBER, "random images": GREY}
 
 
 def pull_figure(
-    belief: Tensor, in_theory: Mapping[str, Tensor], measured: Mapping[str, Tensor], kind: Tensor
+    belief: Tensor, in_theory: Mapping[str, Tensor], measured: Mapping[str, Tensor], kind: Tensor, setting: str = ""
 ) -> Figure:
-    """Each loss's pull against `belief` [n], and its pull on real triplets [N] of each `kind` [N]."""
-    figure, (left, right) = panels("InfoNCE pulls hardest on the wrong triplets; L_robust lets them go", columns=2)
+    """Each loss's pull against `belief` [n], which is p_ii, and its pull on real triplets [N] of each `kind` [N]."""
+    title = "InfoNCE pulls hardest on the wrong triplets, and L_robust almost ignores them"
+    figure, (left, right) = panels(f"{title}\n{setting}".strip(), columns=2, height=3.9)
     for (loss, pull), colour in zip(in_theory.items(), (INK, BLUE), strict=True):
         left.plot(belief, pull, color=colour, label=loss)
-    left.set(xlabel="$p_{ii}$, belief in the labelled target", ylabel="pull", title="One row, with equal rivals")
+    left.set(
+        xlabel="$p_{ii}$, probability of the labelled target",
+        ylabel="pull",
+        title="In theory, with equally likely other targets",
+    )
     left.legend()
     means = {
         KIND_LABELS[name]: [float(pull[kind == index].mean()) for pull in measured.values()]
         for index, name in enumerate(KINDS)
     }
     _grouped_bars(right, list(measured), means, [KIND_COLOURS[name] for name in KINDS], "{:.2f}")
-    right.set(xlabel="loss", ylabel="mean pull", ylim=(0, 1.1), title="Real batches, after a short training")
+    right.set(xlabel="loss", ylabel="mean pull", ylim=(0, 1.1), title="Measured on training batches")
     right.legend()
     return figure
 
 
-def guess_figure(outcomes: Mapping[str, Mapping[str, float]]) -> Figure:
+def guess_figure(outcomes: Mapping[str, Mapping[str, float]], setting: str = "") -> Figure:
     """For a wrong target and then for hard noise, the share of guesses with each outcome."""
-    figure, (axes,) = panels("A guessed target seldom fits, and on hard noise it often repeats the mistake", height=3.2)
+    title = "A guessed target seldom fits, and under hard noise it often repeats the mistake"
+    figure, (axes,) = panels(f"{title}\n{setting}".strip(), height=3.4)
     shares = {noise: [100 * share for share in outcome.values()] for noise, outcome in outcomes.items()}
     groups = list(next(iter(outcomes.values())))
     _grouped_bars(axes, groups, shares, [KIND_COLOURS["target"], KIND_COLOURS["text"]], "{:.0f}%")
-    axes.set(xlabel="the model's favourite image in the batch", ylabel="share of wrong triplets (%)", ylim=(0, 100))
+    axes.set(
+        xlabel="the model's guess: the most probable image in the batch",
+        ylabel="share of wrong triplets (%)",
+        ylim=(0, 100),
+    )
     axes.legend(loc="upper left")
     return figure
 
 
-def ablation_figure(runs: Mapping[str, Mapping[str, Tensor]]) -> Figure:
+def ablation_figure(runs: Mapping[str, Mapping[str, Tensor]], setting: str = "") -> Figure:
     """A column for each run, from its cosines of Fneg with "query" [Q], "own" target [Q] and "other" targets [Q]."""
-    title = "L_intra turns Fneg away from Fc; L_inter draws it near every target, its own included"
-    figure, axes = panels(title, columns=len(runs), rows=2, height=4.8)
+    title = "L_intra turns the anchor away from its query; L_inter draws it towards all targets"
+    figure, axes = panels(f"{title}\n{setting}".strip(), columns=len(runs), rows=2, height=5)
     for top, bottom, (name, cosines) in zip(axes[: len(runs)], axes[len(runs) :], runs.items(), strict=True):
         _histogram(top, cosines["query"], INK)
         _histogram(bottom, cosines["other"], GREY, "another target")
@@ -66,13 +76,14 @@ def ablation_figure(runs: Mapping[str, Mapping[str, Tensor]]) -> Figure:
     return figure
 
 
-def cosine_figure(stages: Mapping[str, tuple[Tensor, Tensor]]) -> Figure:
-    """A panel for each stage of training, from s(Fc, Fneg) [Q] as it is and with the means taken off [Q]."""
-    figure, axes = panels("Fneg is nearly orthogonal to Fc, but mostly through constant offsets", columns=len(stages))
+def cosine_figure(stages: Mapping[str, tuple[Tensor, Tensor]], setting: str = "") -> Figure:
+    """A panel for each stage of training, from s(Fc, Fneg) [Q] as it is and with the means subtracted [Q]."""
+    title = "The anchor is nearly orthogonal to its query, but mostly because of constant offsets"
+    figure, axes = panels(f"{title}\n{setting}".strip(), columns=len(stages))
     for panel, (stage, (plain, centred)) in zip(axes, stages.items(), strict=True):
         panel.axvspan(*BAND, color=GREY, alpha=0.4, linewidth=0, label="L_intra's band")
         _histogram(panel, plain, INK, "as they are")
-        _histogram(panel, centred, AMBER, "each less its mean")
+        _histogram(panel, centred, AMBER, "means subtracted")
         panel.set(title=stage, xlabel="s(Fc, Fneg)", ylabel="queries", xlim=(-0.4, 1))
         panel.margins(y=0.45)
     axes[0].legend(loc="upper right")
@@ -80,23 +91,25 @@ def cosine_figure(stages: Mapping[str, tuple[Tensor, Tensor]]) -> Figure:
 
 
 def claim_figure(
-    history: Mapping[int, Mapping[str, Mapping[str, float]]], chance: Mapping[str, float], warmup_epochs: int
+    history: Mapping[int, Mapping[str, Mapping[str, float]]],
+    chance: Mapping[str, float],
+    warmup_epochs: int,
+    setting: str = "",
 ) -> Figure:
-    """`history` holds, by epoch and for each of Fc and Fneg, the rates "keeps", "obeys" and "stays"."""
-    figure, (left, right) = panels(
-        "Fneg keeps the reference, but mostly obeys the text that it should defy", columns=2, height=4
-    )
+    """`history` holds, by epoch and for each of Fc and Fneg, the shares "keeps", "obeys" and "stays"."""
+    title = "The anchor Fneg keeps the reference's appearance, but mostly obeys the text"
+    figure, (left, right) = panels(f"{title}\n{setting}".strip(), columns=2, height=4.2)
     groups = {"keeps": "keeps\n(not named)", "obeys": "obeys\n(named)", "stays": "stays\n(named)"}
     epochs, end = list(history), max(history)
     last = {**history[end], "random images": chance}
-    percent = {name: [100 * rates[rate] for rate in groups] for name, rates in last.items()}
+    percent = {name: [100 * shares[group] for group in groups] for name, shares in last.items()}
     _grouped_bars(left, list(groups.values()), percent, [VECTOR_COLOURS[name] for name in last], "{:.0f}")
-    left.set(xlabel="attribute of a retrieved image", ylabel="rate (%)", ylim=(0, 105), title="After the last epoch")
+    left.set(xlabel="attribute of a retrieved image", ylabel="share (%)", ylim=(0, 105), title=f"After epoch {end}")
     left.legend(ncols=3, loc="upper center", columnspacing=1)
 
     right.axvspan(0, warmup_epochs, color=GREY, alpha=0.2, linewidth=0, label="warm-up")
     for name in history[end]:
-        obeys = [100 * rates[name]["obeys"] for rates in history.values()]
+        obeys = [100 * shares[name]["obeys"] for shares in history.values()]
         right.plot(epochs, obeys, marker=".", color=VECTOR_COLOURS[name], label=name)
     right.axhline(100 * chance["obeys"], color=GREY, linestyle=":", label="random images")
     right.set(xlabel="epoch", ylabel="obeys the text (%)", xlim=(0, end + 0.5), ylim=(0, 105))

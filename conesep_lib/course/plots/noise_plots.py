@@ -42,7 +42,9 @@ class NoiseBrowser:
         counts = {kind: int(record.of_kind(kind).sum()) for kind in KINDS}
         parts = ", ".join(f"{counts[kind]:,} {kind}s" for kind in KINDS[1:])
         wrong = len(triplets) - counts["clean"]
-        title = f"At σ = {sigma:.2f}, {noise} noise spoils {wrong:,} of {len(triplets):,} triplets\n({parts})"
+        title = (
+            f"At σ = {sigma:.2f}, {noise} noise corrupts {wrong:,} of wardrobe's {len(triplets):,} triplets\n({parts})"
+        )
         return kinds_figure(self.dataset, triplets, record, self.pages[page - 1], title)
 
     def show(self, name: str) -> None:
@@ -80,12 +82,12 @@ class SpotTheWrongTriplet:
             title = f"Puzzle {puzzle}: one of these four triplets is wrong. Which?"
             return triplet_figure(self.dataset, self.triplets[rows], title, LETTERS)
         letter, wrong_part = self.answer(puzzle)
-        verdict = "Yes" if guess == letter else f"No, {guess} is clean"
+        reply = "Yes" if guess == letter else f"No, {guess} is clean"
         kinds = [KINDS[kind] for kind in self.record.kind[rows].tolist()]
         return triplet_figure(
             self.dataset,
             self.triplets[rows],
-            f"{verdict}: {letter} has a wrong {wrong_part}",
+            f"{reply}: {letter} has a wrong {wrong_part}",
             [f"{place}: {KIND_LABELS[kind]}" for place, kind in zip(LETTERS, kinds, strict=True)],
             [KIND_COLOURS[kind] for kind in kinds],
         )
@@ -130,11 +132,15 @@ def small_loss_figure(
             weights = torch.full_like(values, 100 / len(values))
             colour, label = KIND_COLOURS[kind], KIND_LABELS[kind]
             axes.hist(values, edges, weights=weights, histtype="step", color=colour, linewidth=2, label=label)
-        axes.set(title=f"After epoch {epoch}", xlabel="loss (10 and above in the last bin)", ylabel="share of kind (%)")
+        axes.set(
+            title=f"After epoch {epoch}",
+            xlabel="loss (10 and above in the last bin)",
+            ylabel="triplets of that kind (%)",
+        )
     histograms[-1].legend()
     _by_epoch(curves, aurocs)
-    _level(curves, 0.5, "chance")
-    curves.set(title="The loss as a detector", ylabel="AUROC", ylim=(0, 1))
+    _level(curves, 0.5, "a coin toss")
+    curves.set(title="The loss as a noise detector", ylabel="AUROC", ylim=(0, 1))
     curves.legend(loc="lower right")
     return figure
 
@@ -155,9 +161,9 @@ def suppression_figure(with_text: Tensor, blanked: Tensor, record: NoiseRecord, 
     _level(left, math.log(batch_size), "a blind guess")
     left.set_xticks(range(len(kinds)), [KIND_LABELS[kind] for kind in kinds])
     left.set(title="With and without the text", xlabel="kind of triplet", ylabel="mean loss")
-    left.set_ylim(0, 1.15 * math.log(batch_size))
+    left.margins(y=0.15)
     right.axvline(0, color=INK, linewidth=1)
-    right.set(title="What the text is worth", xlabel="loss when blank − loss with own text", ylabel="triplets")
+    right.set(title="The gain from the text", xlabel="loss with blank text − loss with own text", ylabel="triplets")
     right.legend()
     return figure
 

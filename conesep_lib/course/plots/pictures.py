@@ -1,4 +1,4 @@
-"""Figures made of a dataset's pictures: triplets, and rankings."""
+"""Figures made of a dataset's images: triplets, and rankings."""
 
 import math
 import textwrap
@@ -15,7 +15,7 @@ from conesep_lib.datasets import Dataset
 from conesep_lib.datasets.pixels import square_pixels
 
 SIDE = 128  # pixels
-TEXT_WIDTH = 2.1  # in pictures
+TEXT_WIDTH = 2.1  # in image widths
 
 
 class Ranking(NamedTuple):
@@ -38,7 +38,7 @@ def triplet_figure(
     for index, (reference, text, target) in enumerate(triplets.tolist()):
         x, y = pitch * (index % 2), 1.4 * (index // 2) + 0.3
         _query(canvas, dataset, reference, dataset.texts[text], x, y)
-        _picture(canvas, dataset, target, x + 1 + TEXT_WIDTH, y)
+        _image(canvas, dataset, target, x + 1 + TEXT_WIDTH, y)
         if index % 2:
             canvas.plot([x - 0.25] * 2, [y, y + 1], color=GREY, linewidth=1)
         if labels:
@@ -61,9 +61,9 @@ def ranking_figure(dataset: Dataset, rankings: Sequence[Ranking], title: str) ->
         for place, image in enumerate(ranking.retrieved):
             frame = BLUE if image == ranking.target else AMBER if image in ranking.also_fit else None
             if image >= 0:
-                _picture(canvas, dataset, image, start + 1.08 * place, y, frame)
+                _image(canvas, dataset, image, start + 1.08 * place, y, frame)
         if ranking.target is not None:
-            _picture(canvas, dataset, ranking.target, target_x, y, BLUE)
+            _image(canvas, dataset, ranking.target, target_x, y, BLUE)
     footer = [(0.0, "reference"), (start, "retrieved, best first"), *([(target_x, "target")] if has_targets else [])]
     for x, words in footer:
         canvas.text(x, 1.4 * len(rankings), words, va="top", fontsize=9, style="italic")
@@ -71,7 +71,7 @@ def ranking_figure(dataset: Dataset, rankings: Sequence[Ranking], title: str) ->
 
 
 def _canvas(title: str, width: float, height: float) -> tuple[Figure, Axes]:
-    """One set of axes, measured in pictures: far quicker to draw than a subplot for each."""
+    """One set of axes, measured in image widths: far quicker to draw than a subplot for each."""
     title_inches, inches = 0.55, height * WIDTH / (width + 0.2)
     figure = Figure(figsize=(WIDTH, inches + title_inches))
     figure.suptitle(title, y=1 - 0.1 / (inches + title_inches), wrap=True)
@@ -81,14 +81,14 @@ def _canvas(title: str, width: float, height: float) -> tuple[Figure, Axes]:
     return figure, canvas
 
 
-def _picture(canvas: Axes, dataset: Dataset, image: int, x: float, y: float, frame: str | None = None) -> None:
+def _image(canvas: Axes, dataset: Dataset, image: int, x: float, y: float, frame: str | None = None) -> None:
     pixels = square_pixels(dataset.images.open(image, SIDE), SIDE)
     canvas.imshow(pixels, extent=(x, x + 1, y + 1, y), aspect="auto")
     canvas.add_patch(Rectangle((x, y), 1, 1, fill=False, color=frame or "#DDDDDD", linewidth=3 if frame else 0.6))
 
 
 def _query(canvas: Axes, dataset: Dataset, reference: int, text: str, x: float, y: float) -> None:
-    _picture(canvas, dataset, reference, x, y)
+    _image(canvas, dataset, reference, x, y)
     words = textwrap.fill(text, 26, max_lines=4, placeholder=" …") or "(no text)"
     middle = x + 1 + TEXT_WIDTH / 2
     canvas.text(middle, y + 0.42, words, ha="center", va="center", fontsize=9, parse_math=False)

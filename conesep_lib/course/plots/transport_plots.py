@@ -1,4 +1,7 @@
-"""The figures of lesson 03: transport plans, and how Sinkhorn's algorithm reaches them."""
+"""The figures of lesson 03: transport plans, and how Sinkhorn's algorithm reaches them.
+
+A `setting` names the data, backbone and epoch, as the second line of a title.
+"""
 
 from collections.abc import Callable
 
@@ -18,14 +21,16 @@ CLAIMED_ITERATIONS = (10, 20)
 
 def bakeries(grid: Tensor, curves: dict[float, Tensor], plan_at: Callable[[float], Tensor]) -> Figure:
     """The objective over t for each ε, and the best plan at the least ε and at the largest."""
-    figure, (left, *plans) = panels("Entropy turns a line into a bowl, and spreads the plan over all routes", 3)
+    figure, (left, *plans) = panels(
+        "Entropy gives the objective a smooth minimum, and spreads the plan over all routes", 3
+    )
     left.get_gridspec().set_width_ratios([2, 1, 1])  # type: ignore[union-attr]
     for epsilon, curve in curves.items():
         (line,) = left.plot(grid, curve)
         left.plot(grid[curve.argmin()], curve.min(), "o", color=line.get_color())
         left.text(0.51, float(curve[-1]), f"ε = {epsilon:g}", color=line.get_color(), va="center")
     left.set(
-        xlabel="t, the mass from bakery 1 to café 1", ylabel="bill − ε · entropy (dot: minimum)", xlim=(-0.02, 0.6)
+        xlabel="t, the mass from bakery 1 to café 1", ylabel="objective (the dot is its minimum)", xlim=(-0.02, 0.6)
     )
     for axes, epsilon in zip(plans, (min(curves), max(curves)), strict=True):
         _bakery_table(axes, plan_at(float(grid[curves[epsilon].argmin()])), f"best plan at ε = {epsilon:g}")
@@ -35,7 +40,7 @@ def bakeries(grid: Tensor, curves: dict[float, Tensor], plan_at: Callable[[float
 def scaling_steps(stages: dict[str, Tensor]) -> Figure:
     """2 × 2 matrices, each with its row and column sums."""
     figure, all_axes = panels(
-        "Each scaling upsets the other's sums, until all four settle at 0.5", len(stages), height=2.8
+        "Scaling the rows and the columns in turn brings all four sums to 0.5", len(stages), height=2.8
     )
     for axes, (name, matrix) in zip(all_axes, stages.items(), strict=True):
         _bakery_table(axes, matrix, name)
@@ -49,36 +54,40 @@ def scaling_steps(stages: dict[str, Tensor]) -> Figure:
 
 
 def underflow(epsilons: Tensor, zero_share: Tensor, on_kernel: Tensor, in_logs: Tensor) -> Figure:
-    """The share of G that is zero, and each solver's bill, all of shape [ε]."""
-    figure, (left, right) = panels("As ε shrinks the kernel underflows, and only the log domain survives", 2)
+    """The share of G that is zero, and the total cost of each solver's plan, all of shape [ε]."""
+    figure, (left, right) = panels("As ε shrinks the kernel underflows, and only the log-domain solver still works", 2)
     left.plot(epsilons, zero_share, "o-", color=INK)
     left.set(ylabel="entries of G that are zero in float32")
     left.yaxis.set_major_formatter(PercentFormatter(1))
-    right.plot(epsilons, in_logs, color=BLUE, label="in the log domain")
-    right.plot(epsilons, on_kernel, "o", color=AMBER, label="on the kernel")
+    right.plot(epsilons, in_logs, color=BLUE, label="log-domain solver")
+    right.plot(epsilons, on_kernel, "o", color=AMBER, label="kernel solver")
     failed = on_kernel.isnan()
-    right.plot(epsilons[failed], in_logs[failed], "x", color=INK, markersize=8, label="on the kernel: NaN")
-    right.set(ylabel="the plan's bill ⟨P, C⟩")
+    right.plot(epsilons[failed], in_logs[failed], "x", color=INK, markersize=8, label="kernel solver: NaN")
+    right.set(ylabel="the plan's total cost ⟨P, C⟩")
     right.legend()
     for axes in (left, right):
         axes.set(xscale="log", xlabel="ε")
     return figure
 
 
-def masked_cost(cost: Tensor, forbidden: Tensor, clean: Tensor) -> Figure:
+def masked_cost(cost: Tensor, forbidden: Tensor, clean: Tensor, setting: str = "") -> Figure:
     """A [B, 2B] cost, whose clean rows come first."""
-    figure, (axes,) = panels("The mask (×) closes one route for each query, and leaves the rest open", height=4.2)
+    title = "The cost matrix: the mask (×) forbids one route for each query"
+    figure, (axes,) = panels(f"{title}\n{setting}".strip(), height=4.4)
     figure.colorbar(_routes(axes, cost, forbidden, clean, "Blues_r"), label="cost, 1 − cosine")
     return figure
 
 
-def convergence(errors: dict[float, Tensor], epsilons: list[float], needed: dict[float, Tensor]) -> Figure:
+def convergence(
+    errors: dict[float, Tensor], epsilons: list[float], needed: dict[float, Tensor], setting: str = ""
+) -> Figure:
     """One batch's error by iteration for each ε, and for each error limit the iterations needed [ε, batch]."""
-    figure, (left, right) = panels("Twenty iterations reach an error of 1% at ε = 0.05, but not at ε = 0.01", 2)
+    title = "Twenty iterations reach an error of 1% at ε = 0.05, but not at ε = 0.01"
+    figure, (left, right) = panels(f"{title}\n{setting}".strip(), 2, height=3.8)
     left.axvspan(*CLAIMED_ITERATIONS, color=GREY, alpha=0.2, linewidth=0)
     for epsilon, history in errors.items():
         left.plot(range(1, len(history) + 1), history, label=f"ε = {epsilon:g}")
-    left.set(xlabel="iteration", ylabel="error in the row sums", yscale="log", ylim=(1e-5, 1), title="one batch")
+    left.set(xlabel="iteration", ylabel="error in the row sums", yscale="log", ylim=(1e-5, 1), title="One batch")
     left.legend(loc="upper right", ncols=2)
 
     right.axhspan(*CLAIMED_ITERATIONS, color=GREY, alpha=0.2, linewidth=0, label="the paper's 10 to 20")
@@ -88,18 +97,18 @@ def convergence(errors: dict[float, Tensor], epsilons: list[float], needed: dict
         right.errorbar(
             epsilons, median, spread, fmt=marker, color=INK, markersize=4, lw=1, label=f"to {100 * limit:g}%"
         )
-    right.set(xscale="log", yscale="log", xlabel="ε", ylabel="iterations needed", title="median and range over batches")
+    right.set(xscale="log", yscale="log", xlabel="ε", ylabel="iterations needed", title="Median and range over batches")
     right.set_xticks(epsilons, [f"{epsilon:g}" for epsilon in epsilons])
     right.xaxis.set_minor_locator(NullLocator())
     right.legend()
     return figure
 
 
-def plan_and_rows(result: Transport, forbidden: Tensor, clean: Tensor, epsilon: float) -> Figure:
+def plan_and_rows(result: Transport, forbidden: Tensor, clean: Tensor, epsilon: float, setting: str = "") -> Figure:
     """A [B, 2B] plan, whose clean rows come first, beside its row sums."""
     count = len(result.errors)
-    title = f"At ε = {epsilon:.3f}, the error after iteration {count} is {float(result.errors[-1]):.2%}"
-    figure, (left, right) = panels(title, 2, height=3.8)
+    title = f"The plan at ε = {epsilon:.3f} after iteration {count}: its error is {float(result.errors[-1]):.2%}"
+    figure, (left, right) = panels(f"{title}\n{setting}".strip(), 2, height=4)
     left.get_gridspec().set_width_ratios([4, 1])  # type: ignore[union-attr]
     shares = result.plan * len(clean)
     image = _routes(left, shares, forbidden, clean, "Blues")
@@ -112,11 +121,12 @@ def plan_and_rows(result: Transport, forbidden: Tensor, clean: Tensor, epsilon: 
     return figure
 
 
-def mass(shares: dict[str, Tensor], noisy_shares: Tensor, on_anchors: dict[str, list[float]]) -> Figure:
+def mass(
+    shares: dict[str, Tensor], noisy_shares: Tensor, on_anchors: dict[str, list[float]], setting: str = ""
+) -> Figure:
     """Each group's mass by destination [4], and the anchors' total as more of the batch is called noisy."""
-    figure, (left, right) = panels(
-        "Uniform marginals give the anchors half the mass, whatever the noise", 2, height=3.9
-    )
+    title = "The transport plan gives the anchors half of the mass, however much noise there is"
+    figure, (left, right) = panels(f"{title}\n{setting}".strip(), 2, height=4.1)
     left.get_gridspec().set_width_ratios([3, 2])  # type: ignore[union-attr]
     table = torch.stack(list(shares.values()))  # [groups, 4]
     starts = table.cumsum(1) - table
@@ -124,7 +134,7 @@ def mass(shares: dict[str, Tensor], noisy_shares: Tensor, on_anchors: dict[str, 
         bars = left.barh(list(shares), table[:, index], left=starts[:, index], color=colour, label=name)
         labels = [f"{share:.0%}" if share > 0.06 else "" for share in table[:, index].tolist()]
         left.bar_label(bars, labels, label_type="center", color="white" if index in (0, 3) else INK)
-    left.set(xlabel="mean share of a query's mass", ylabel="queries, and how they choose", xlim=(0, 1))
+    left.set(xlabel="mean share of a query's mass", ylabel="kind of query, and method", xlim=(0, 1))
     left.invert_yaxis()
     left.legend(ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
     for (name, totals), style in zip(on_anchors.items(), ("s--", "o-"), strict=True):
