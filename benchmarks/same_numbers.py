@@ -1,100 +1,92 @@
-"""After a change that should alter no number, keep stored runs and rows current, if it really alters none.
+"""After an edit to the hashed code that should change no result, keep stored runs and published rows current.
 
-python -m benchmarks.same_numbers REVISION [REVISION ...]
-
-Each method and variant is trained briefly, by today's library and by each git revision's. Where the noise, the weights,
-the verdict and the scores agree bit for bit, conesep_lib/runs/earlier_code.json gives today's code the identity of that
-revision's. The first revision that agrees counts, and the file is written afresh.
+It rewrites conesep_lib/runs/fingerprints.json, and only if brief runs still give tests/stored_numbers.json and the
+independent tests of the maths pass. A new method or composer is added to both files. Once RESULTS_VERSION has been
+raised, both are written afresh, and no earlier run is current.
 """
 
+import argparse
 import json
 import os
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-ROOT = Path(__file__).resolve().parent.parent
-ROWS = 384
+import torch
+
+from benchmarks import stored_numbers
+from benchmarks.stored_numbers import SPECS, Numbers, built_in_methods, differences, losses_and_gradients
+from conesep_lib import Method
+from conesep_lib.composers import composer_class
+from conesep_lib.runs import identity
+
+ROOT = Path(__file__).resolve().parents[1]
+MATHS = [f"tests/test_{name}.py" for name in ("maths", "loss", "sinkhorn", "noise", "training", "baselines", "links")]
 
 
-def probe() -> dict[str, list[str]]:
-    """Case → today's digest, the identity that it is stored under, and a digest of the numbers.
+def main(changed: list[str]) -> None:
+    torch.set_num_threads(1)
+    table, stored = identity.TABLE, json.loads(stored_numbers.FILE.read_bytes())
+    if stored.pop("results version") != identity.RESULTS_VERSION:
+        table, stored = {}, {}
+    pairs = {f"{method.__name__} {name}": (method, name) for method in built_in_methods() for name in SPECS}
+    if unknown := set(changed) - {word for name in pairs for word in name.split()}:
+        sys.exit(f"--changed: {', '.join(unknown)} is no built-in class of a method or a composer.")
+    kept = [name for name in pairs if name in table and name in stored and not set(changed) & set(name.split())]
 
-    It runs in the first release too, so it keeps to that one's import paths.
-    """
-    import numpy as np
-    from conesep_lib.fingerprint import digest, weights_digest
+    found = {"results": stored_numbers.results()}
+    _refuse_changes(stored, found, ["results"] if stored else [])
+    for name, pair in pairs.items():
+        found[name] = losses_and_gradients(*pair)
+    _refuse_changes(stored, found, kept)
+    tests = subprocess.run([sys.executable, "-m", "pytest", "-xq", *MATHS], cwd=ROOT, env=_one_thread())
+    if tests.returncode:
+        sys.exit("Refused, and nothing was written: the independent tests of the maths fail.")
 
-    from conesep_lib import Config, prepare
-    from conesep_lib.experiment import Experiment
-    from conesep_lib.methods import method_class
-    from conesep_lib.studies import measure, plans
-
-    old_scheme: Any = getattr(measure, "_code_behind", None)
-    short = {"epochs": 3, "warmup_epochs": 1, "batch_size": 64, "sigma": 0.5, "device": "cpu"}
-    whole = prepare(Config(**short))
-    few = replace(whole.dataset, train=whole.dataset.train[:ROWS], train_groups=None)
-    small = Experiment(whole.config, replace(whole.source, dataset=few))
-    noises = {noise: small.replace(noise=noise, holdout=0.2) for noise in dict(plans.NOISES)}
-    drawn = {n: digest(e.data.triplets, e.record.kind, e.dataset.fingerprint) for n, e in noises.items()}
-    experiments = {"combiner": small}
-    if not old_scheme:
-        from conesep_lib.runs import identity
-
-        random = np.random.default_rng(0)
-        images, texts = random.normal(size=(2, ROWS, 32))
-        triplets = random.integers(ROWS, size=(ROWS, 3))
-        np.savez("own.npz", images=images, texts=texts, train=triplets, evaluation=triplets, shared_space=True)
-        experiments["aligned"] = prepare(Config(dataset="embeddings", data_root="own.npz", **short))
-
-    trials = [trial for study in plans.STUDIES.values() for trial in study(small.config)]
-    found = {}
-    for method in dict.fromkeys(trial.variant or method_class(trial.config.method) for trial in trials):
-        for composer, experiment in experiments.items():
-            trainer = experiment.trainer(variant=method).fit()
-            weights = {name: value.float() for name, value in trainer.composer.state_dict().items()}
-            numbers = digest(
-                weights_digest(weights), trainer.judge().trust, repr(experiment.evaluate(trainer.composer))
-            )
-            for noise, noisy in noises.items():
-                if old_scheme:
-                    today = stored = f"first:{old_scheme(method.__module__)}"
-                else:
-                    today = identity.todays_code(noisy.config, experiment.composer_class, method)
-                    stored = identity.EARLIER_CODE.get(today, today)
-                found[f"{method.__name__}, {composer}, {noise}"] = [today, stored, digest(numbers, drawn[noise])]
-    return found
+    entries = {}
+    for name, (method, composer) in pairs.items():
+        entries[name] = _entry(method, composer, table[name] if name in kept else {})
+    for composer in SPECS:  # what a user's own method starts from. It has no loss, and InfoNCE vouches for the rest.
+        name = f"Method {composer}"
+        entries[name] = _entry(Method, composer, table.get(name, {}) if f"InfoNCE {composer}" in kept else {})
+    numbers = {name: stored[name] if name in kept else _rounded(each) for name, each in found.items()}
+    numbers["results"] = stored.get("results", numbers["results"])  # never renewed, so small changes cannot add up
+    write_lines(identity.TABLE_FILE, entries)
+    write_lines(stored_numbers.FILE, {"results version": identity.RESULTS_VERSION} | numbers)
+    print(f"{len(kept)} pairs of a method and a composer keep their stored runs.")
+    if fresh := [name for name in pairs if name not in kept]:
+        print("These start afresh:", ", ".join(fresh))
 
 
-def probed(revision: str | None) -> dict[str, list[str]]:
-    with TemporaryDirectory() as folder:
-        if revision:
-            archive = subprocess.run(
-                ["git", "archive", revision, "conesep_lib"], cwd=ROOT, capture_output=True, check=True
-            )
-            subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
-        environment = os.environ | {"PYTHONPATH": folder if revision else str(ROOT), "OMP_NUM_THREADS": "1"}
-        subprocess.run([sys.executable, __file__, "--probe"], cwd=folder, env=environment, check=True)
-        return json.loads(Path(folder, "probe.json").read_bytes())
+def write_lines(path: Path, entries: dict[str, Any]) -> None:
+    """JSON with a line for each entry, so that a diff shows which have changed."""
+    lines = ",\n".join(f" {json.dumps(name)}: {json.dumps(entry)}" for name, entry in entries.items())
+    path.write_text(f"{{\n{lines}\n}}\n", encoding="utf-8")
 
 
-def main(revisions: list[str]) -> None:
-    unmatched, table = probed(None), dict[str, str]()
-    for revision in revisions:
-        earlier = probed(revision)
-        same = [case for case in unmatched if case in earlier and earlier[case][2] == unmatched[case][2]]
-        table |= {unmatched.pop(case)[0]: earlier[case][1] for case in same}
-        print(f"{len(same)} cases give the numbers of {revision}.")
-    print(f"{len(unmatched)} are new or have changed, and their runs will be trained again:", *unmatched, sep="\n  ")
-    renamed = {today: stored for today, stored in table.items() if today != stored}
-    (ROOT / "conesep_lib" / "runs" / "earlier_code.json").write_text(json.dumps(renamed, indent=1) + "\n")
+def _refuse_changes(stored: dict[str, Numbers], found: dict[str, Numbers], names: list[str]) -> None:
+    if faults := [f"{name}: {each[0]}" for name in names if (each := differences(stored[name], found[name]))]:
+        remedy = "raise RESULTS_VERSION" if names == ["results"] else "name the classes after --changed"
+        refusal = f"Refused, and nothing was written: the stored numbers have changed. If you meant that, {remedy}."
+        sys.exit("\n  ".join([refusal, *faults]))
+
+
+def _entry(method: type[Method], composer: str, earlier: dict[str, str]) -> dict[str, str]:
+    present = identity.built_in_hash(method, composer_class(SPECS[composer]))
+    return {"hash": present, "fingerprint": present} | earlier | {"hash": present}
+
+
+def _rounded(numbers: Numbers) -> Numbers:
+    return {name: float(f"{value:.6g}") for name, value in numbers.items()}
+
+
+def _one_thread() -> dict[str, str]:
+    return os.environ | {"OMP_NUM_THREADS": "1"}
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["--probe"]:
-        Path("probe.json").write_text(json.dumps(probe()))
-    else:
-        main(sys.argv[1:] or sys.exit(__doc__))
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.same_numbers", description=__doc__)
+    parser.add_argument("revisions", nargs="*", help="accepted and not needed: the stored numbers take their place")
+    parser.add_argument("--changed", nargs="+", default=[], metavar="CLASS", help="whose numbers you meant to change")
+    main(parser.parse_args().changed)

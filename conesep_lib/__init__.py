@@ -4,7 +4,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from conesep_lib._support import moved
+from conesep_lib._support import import_times, moved
 
 if TYPE_CHECKING:
     from conesep_lib.config import Config
@@ -20,6 +20,7 @@ __all__ = ["ConeSepError", "ConeSepLoss", "Config", "Method", "load_run", "prepa
 _HOMES = {"ConeSepError": "errors", "ConeSepLoss": "loss", "Config": "config", "Method": "methods.base"}
 _HOMES |= {"prepare": "experiment", "load_run": "runs", "train": "runs"}
 
+import_times.install()
 moved.install()
 
 

@@ -2,12 +2,12 @@
 
 import difflib
 import json
-import pkgutil
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, JsonValue, PrivateAttr, ValidationError, field_validator
 
+from conesep_lib._support.digests import file_digest
 from conesep_lib._support.own_code import Own
 from conesep_lib._support.progress import notice
 from conesep_lib.backbones import families
@@ -17,6 +17,20 @@ from conesep_lib.errors import ConeSepError
 
 __all__ = ["Config"]
 
+METHODS = {  # the name that users give → FILE:CLASS in methods/
+    "conesep": "conesep:ConeSep",
+    "conesep_plus": "conesep_plus:ConeSepPlus",
+    "conesep_random": "conesep_random:ConeSepRandom",
+    "conesep_release": "conesep_release:ConeSepRelease",
+    "habit": "habit:Habit",
+    "infonce": "infonce:InfoNCE",
+    "intent": "intent:Intent",
+    "oracle": "oracle:Oracle",
+    "robust": "robust:Robust",
+    "small_loss": "small_loss:SmallLoss",
+    "sprc": "sprc:SPRC",
+    "tme": "tme:TME",
+}
 NOT_IDENTITY = {"device", "run_dir", "compare_with", "retrain"}  # these cannot change what a run is
 ADDED_LATER = {"options", "encoding", "columns"}
 AUTOMATIC = ("backbone", "epochs", "batch_size", "learning_rate", "warmup_epochs")
@@ -27,14 +41,13 @@ Count = Annotated[int, Field(ge=1, description="a whole number of 1 or more")]
 
 
 def method_names() -> list[str]:
-    """The files of methods/, found without importing them."""
-    found = pkgutil.iter_modules([str(Path(__file__).with_name("methods"))])
-    return sorted(module.name for module in found if module.name not in ("base", "links"))
+    return list(METHODS)
 
 
 class Config(DataSettings):
-    """The parameters of 04_train; docs/parameters.md explains each. "auto" is resolved on creation.
+    """The parameters of 04_train; docs/parameters.md explains each.
 
+    "auto" is resolved on creation, and no file is read.
     A setting added later must default to what older run folders implied.
     """
 
@@ -85,7 +98,7 @@ class Config(DataSettings):
         given |= {name: each.label for name, each in own.items()}
         try:
             super().__init__(**given)
-            super().__init__(**{**self._suited_defaults(), **given, **self._decided_by_files(own.get("noise"))})
+            super().__init__(**{**self._suited_defaults(), **given})
         except ValidationError as error:
             raise ConeSepError("\n".join(_explain(problem) for problem in error.errors())) from None
         self._own = own
@@ -107,6 +120,19 @@ class Config(DataSettings):
         kept = self.model_dump(include=self.model_fields_set) | self._own
         method = Config(method=changes["method"]).method if "method" in changes and self.options else self.method
         return Config(**kept | ({} if method == self.method else {"options": {}}) | changes)
+
+    def with_files_read(self) -> "Config":
+        """With the settings that files decide, as `prepare` applies them and a run folder records them."""
+        decided: dict[str, Any] = {}
+        if (noise := self.own("noise")) and noise.table:
+            noisy = ~noise_file.read_record(noise.table).is_clean
+            decided["sigma"] = round(float(noisy.double().mean()), 4)
+            decided["noise"] = f"{noise.label}-{file_digest(noise.table)[:8]}"
+        if self.dataset == "embeddings" and self.sampler == "gaussian" and embeddings.lacks_noise(self.data_root):
+            decided["sampler"] = "empirical"
+        config = self.model_copy(update=decided)
+        config.model_fields_set.intersection_update(self.model_fields_set)  # so that `replace` decides them afresh
+        return config
 
     def own(self, setting: str) -> Own | None:
         """The user's code or file behind `method`, `compare_with` or `noise`; None if it is built in."""
@@ -134,15 +160,6 @@ class Config(DataSettings):
             "learning_rate": family.rate_by_dataset.get(self.dataset, family.learning_rate),
             "warmup_epochs": min(family.warmup_epochs, planned // 2),
         }
-
-    def _decided_by_files(self, noise: Own | None) -> dict[str, Any]:
-        """So that the settings which a run records are those that it had."""
-        decided: dict[str, Any] = {}
-        if noise and noise.table:
-            decided["sigma"] = round(float((~noise_file.read_record(noise.table).is_clean).double().mean()), 4)
-        if self.dataset == "embeddings" and self.sampler == "gaussian" and embeddings.lacks_noise(self.data_root):
-            decided["sampler"] = "empirical"
-        return decided
 
     @field_validator("options", mode="before")
     @classmethod

@@ -57,6 +57,7 @@ class Experiment:
     """One run's data, with its noise."""
 
     def __init__(self, config: Config, source: Source) -> None:
+        config = config.with_files_read()
         self.config, self.source, self.features = config, source, source.features
         self.dataset, triplets, record = _with_noise(source.dataset, config)
         if len(self.dataset.texts) > len(source.dataset.texts):
@@ -114,6 +115,7 @@ def prepare(config: Config) -> Experiment:
     """Read the dataset, encode whatever the cache lacks, and inject the noise. Cheap checks come first."""
     choose_device(config.device)
     chosen_method(config)
+    config = config.with_files_read()
     with explaining_memory():
         dataset = load_dataset(config)
     _with_noise(dataset, config)

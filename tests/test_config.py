@@ -1,12 +1,15 @@
 import math
 
 import pytest
+import synthetic
 import torch
+from tiny_datasets import write_embeddings
 
 from conesep_lib import ConeSepError, Config, prepare
 from conesep_lib._support.devices import choose_device
 from conesep_lib.backbones.base import Backbone
 from conesep_lib.course.parameters import read_config
+from conesep_lib.runs.folder import default_run_dir
 
 
 @pytest.mark.parametrize(
@@ -50,6 +53,16 @@ def test_defaults_suit_the_backbone_and_dataset():
     assert recipe(dataset="shoes", backbone="small", epochs=2) == ("small", 2, 1, 2e-3)
     assert recipe(dataset="fashioniq", backbone="blip2") == ("blip2", 20, 2, 2e-5)
     assert recipe(dataset="cirr", backbone="blip2") == ("blip2", 20, 2, 1e-5)
+
+
+def test_prepare_and_not_config_reads_the_files(tmp_path):
+    (tmp_path / "noise.csv").write_text("no noise record")
+    config = synthetic.on_embeddings(write_embeddings(tmp_path / "own.npz"))
+    assert config.sampler == "gaussian" and prepare(config).config.sampler == "empirical"
+    assert default_run_dir(config) == default_run_dir(config.replace(sampler="empirical"))
+    with_bad_noise = config.replace(noise=tmp_path / "noise.csv")
+    with pytest.raises(ConeSepError, match="noise.csv"):
+        prepare(with_bad_noise)
 
 
 def test_only_the_injected_cell_is_checked_for_typos():

@@ -34,7 +34,7 @@ def torchrun(*arguments):
 
 def test_the_gradients_equal_one_processs():
     output = torchrun(Path(__file__).with_name("distributed_worker.py"))
-    assert "process 0 agrees" in output and "process 1 agrees" in output
+    assert "process 0 agrees" in output and "process 1 agrees" in output and "broadcast_buffers" not in output
 
 
 def test_one_process_writes_the_folder_and_a_stopped_run_resumes(tmp_path):

@@ -1,16 +1,22 @@
 """What makes a stored run or row stale, found by editing a copy of the library and asking a new process."""
 
+import importlib
 import json
 import os
 import shutil
 import subprocess
 import sys
+import time
+from functools import partial
 
 import pytest
 from lesson_tools import ROOT
 
-from conesep_lib._support.code_digest import code_digest
-from conesep_lib._support.own_code import Own
+from conesep_lib import Config
+from conesep_lib._support.sources import hash_files
+from conesep_lib.composers.combiner import Combiner
+from conesep_lib.methods import chosen_method
+from conesep_lib.runs.identity import code_of
 
 ASK = """
 import importlib, json, pathlib, sys
@@ -24,8 +30,8 @@ def identities():
     from conesep_lib.backbones.base import Backbone
     from conesep_lib.composers.combiner import Combiner
     from conesep_lib.methods import method_class
-    from conesep_lib.runs.identity import todays_code
-    codes = {name: todays_code(Config(), Combiner, method_class(name)) for name in ("conesep", "infonce", "tme")}
+    from conesep_lib.runs.identity import code_of
+    codes = {name: code_of(Config(), Combiner, method_class(name)) for name in ("conesep", "infonce", "tme")}
     return codes | {"cache": Backbone("small", 64).key()}
 
 before, stale = identities(), []
@@ -40,23 +46,19 @@ print(json.dumps(stale))
 """
 ALL = "conesep infonce tme"
 EDITS = {
-    ("btu.py", "ITERATIONS = 20", "ITERATIONS = 1"): "conesep",
-    ("btu.py", "1 - gamma)", "1 + gamma)"): "conesep",
-    ("nbl.py", "BAND = (-0.02", "BAND = (-0.2"): "conesep",
-    ("nbl.py", "log1p(-probability)", "log1p(probability)"): "conesep tme",
-    ("methods/small_loss.py", "reg_covar=5e-4", "reg_covar=1e-4"): "tme",
+    ("btu.py", "ITERATIONS = 20", "ITERATIONS = 1"): ALL,
     ("noise.py", "rows.roll(1)", "rows.roll(2)"): ALL,
     ("training.py", "RISING_SHARE = 0.3", "RISING_SHARE = 0.4"): ALL,
     ("composers/combiner.py", "DROPOUT = 0.25", "DROPOUT = 0.5"): ALL,
-    ("backbones/feature_table.py", "values.float()", "values.half()"): ALL,
-    ("evaluation/ranking.py", "- tile_positions", "+ tile_positions"): ALL,
+    ("methods/base.py", "STEADY_SAMPLES = 128", "STEADY_SAMPLES = 64"): ALL,
+    ("runs/identity.py", "RESULTS_VERSION = ", "RESULTS_VERSION = 1 + "): ALL,
+    ("methods/small_loss.py", "reg_covar=5e-4", "reg_covar=1e-4"): "tme",
+    ("methods/infonce.py", "class InfoNCE", "UNUSED = 1\nclass InfoNCE"): "infonce tme",  # small_loss.py imports it
     ("backbones/families.py", 'Family("small",', 'Family("small", 2,'): "cache",
-    ("training.py", "is not finite at step", "has blown up at step"): "",
-    ("training.py", "Lower learning_rate", "Reduce learning_rate"): "",
-    ("backbones/base.py", "could not load the weights", "cannot find the weights"): "",
-    ("methods/conesep.py", "GFQ is blind", "GFQ cannot see"): "",
-    ("btu.py", "def soft_labels(plan: Tensor", "# A comment.\ndef soft_labels(plan: object"): "",
-    ("methods/smoothed.py", "", "from conesep_lib.methods.infonce import METHOD"): "",
+    ("btu.py", "def soft_labels(", "# A comment.\n\ndef soft_labels(  "): "",
+    ("training.py", "The one training loop", "The loop"): "",
+    ("config.py", '"tme": ', '"smoothed": "smoothed:Smoothed", "tme": '): "",
+    ("composers/__init__.py", '"aligned": ', '"mine": "mine:Mine", "aligned": '): "",
     ("composers/qformer.py", "-1e4", "-1e3"): "",
 }
 
@@ -78,61 +80,133 @@ def test_an_edit_makes_stale_just_what_uses_it(tmp_path):
 
 
 MINE = """
-from dataclasses import dataclass
+import pandas as pd
 import torch
-import {helper}
+from torch.distributions import Beta
+from conesep_lib import Method
+import helper
 
-SCALE = 2
-smooth = torch.nn.CrossEntropyLoss(label_smoothing=0.1)
+PRIOR, KIND, WEIGHTS = Beta(2, 2), torch.float32, pd.Series([1, 2])
+GENERATOR, SEEN = torch.Generator().manual_seed(1), []
 
-@dataclass
-class Box:
-    size: int = 3
+class Mine(Method):
+    _scale = 3
 
-class Mine:
-    @torch.no_grad()
-    def forward(self, x, power=2):
-        if x is None:
-            raise ValueError("no input")
-        return smooth, Box().size, {helper}.shift(x) ** power * SCALE, [f"{{x!r:>4}} {{y}}" for y in "ab"]
+    def forward(self, x, names=("", "a")):
+        from tools import late
+        SEEN.append(x)
+        return helper.shift(x), late.SIZE, [f"{x!r:>4} {y}" for y in "ab"]
 """
+FILES = {
+    "mine.py": MINE,
+    "helper.py": "from tools.deep import STEP\ndef shift(x):\n    return x + STEP\n",
+    "tools/__init__.py": "",
+    "tools/deep.py": "STEP = 1",
+    "tools/late.py": "SIZE = 5",
+    "unused.py": "UNUSED = 1",
+}
 
 
-def mine(folder, old="\n\n", new="\n\n", shift="x + 1"):
-    helper = f"helper_{folder.name}"
-    folder.mkdir(exist_ok=True)
-    (folder / f"{helper}.py").write_text(f"def shift(x):\n    return {shift}\n")
-    sys.modules.pop(helper, None)
-    assert old in MINE
-    (folder / "mine.py").write_text(MINE.replace(old, new).format(helper=helper) + f"# {shift}")
-    return Own.of("method", f"{folder / 'mine.py'}:Mine", []).load()
+@pytest.fixture(autouse=True)
+def own_imports(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    for name in ("mine", "helper", "tools", "tools.deep", "tools.late"):
+        sys.modules.pop(name, None)
+
+
+def write(folder, old="", new=""):
+    assert old in "".join(FILES.values())
+    (folder / "tools").mkdir(parents=True, exist_ok=True)
+    for name, source in FILES.items():
+        (folder / name).write_text(source.replace(old, new))
+    return f"{folder / 'mine.py'}:Mine"
+
+
+def code(**settings):
+    config = Config(**settings)
+    return code_of(config, Combiner, chosen_method(config))
+
+
+def answer(method):
+    return chosen_method(Config(method=method)).forward(None, 0)[:2]
 
 
 @pytest.mark.parametrize(
-    ("edit", "counts"),
+    ("old", "new", "counts"),
     [
-        ({"old": "SCALE = 2", "new": "SCALE = 3"}, True),
-        ({"old": "power=2", "new": "power=3"}, True),
-        ({"old": "smoothing=0.1", "new": "smoothing=0.2"}, True),
-        ({"old": "int = 3", "new": "int = 4"}, True),
-        ({"old": "** power", "new": "* power"}, True),
-        ({"shift": "x - 10"}, True),
-        ({"old": "no input", "new": "give x"}, False),
-        ({"old": "class Mine:", "new": 'class Other:\n    y = 1\n\nclass Mine:\n    """Mine."""'}, False),
+        ("Beta(2, 2)", "Beta(9, 2)", True),
+        ("float32", "float16", True),
+        ("[1, 2]", "[1, 3]", True),
+        ("seed(1)", "seed(2)", True),
+        ("_scale = 3", "_scale = 4", True),
+        ('("", "a")', '("a",)', True),
+        ("STEP = 1", "STEP = 2", True),
+        ("SIZE = 5", "SIZE = 6", True),
+        ("UNUSED = 1", "UNUSED = 2", False),
+        ("class Mine(Method):", '# Mine.\nclass Mine(Method):\n    """Mine."""', False),
     ],
 )
-def test_a_users_file_is_followed_as_far_as_it_is_used(edit, counts, tmp_path):
-    folder = tmp_path / f"code{abs(hash(str(edit)))}"
-    before = code_digest(mine(folder))
-    assert (code_digest(mine(folder, **edit)) != before) == counts
+def test_a_users_file_counts_with_the_files_beside_it_that_it_imports(old, new, counts, tmp_path, capsys):
+    before = code(method=write(tmp_path))
+    assert (code(method=write(tmp_path, old, new)) != before) == counts
+    assert code(method=write(tmp_path)) == before and not capsys.readouterr().err
 
 
-def test_code_edited_after_its_import_passes_for_neither_version(tmp_path, capsys):
-    old = mine(tmp_path / "late")
-    before = code_digest(old)
-    after = code_digest(mine(tmp_path / "late", "** power", "* power"))
-    assert code_digest(old) not in (before, after) and "Restart the kernel" in capsys.readouterr().err
+def test_neither_running_it_nor_moving_it_counts(tmp_path):
+    before = code(method=(method := write(tmp_path / "here")))
+    answer(method)
+    assert code(method=method) == before == code(method=write(tmp_path / "there"))
 
 
-def test_the_digest_is_the_same_under_every_python(tmp_path):
-    assert code_digest(mine(tmp_path / "pinned")) == "2d138c3a6a1b0d08b6a08b0d9fa9d197"
+def test_each_folder_uses_its_own_helpers_as_they_are_now(tmp_path):
+    first, second = write(tmp_path / "first"), write(tmp_path / "second", "= 5", "= 6")
+    assert [answer(method) for method in (first, second, first)] == [(1, 5), (1, 6), (1, 5)]
+    assert answer(write(tmp_path / "second", "STEP = 1", "STEP = 2")) == (2, 5) and answer(first) == (1, 5)
+
+
+def test_a_package_that_pip_put_beside_it_does_not_count(tmp_path):
+    (tmp_path / "tools-1.0.dist-info").mkdir()
+    assert code(method=write(tmp_path)) == code(method=write(tmp_path, "STEP = 1", "STEP = 2"))
+
+
+def test_a_file_edited_after_its_import_passes_for_neither_version(tmp_path, capsys, monkeypatch):
+    write(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    module = importlib.import_module("mine")
+    before = code(method=module.Mine)
+    time.sleep(0.02)  # a file's time is coarser than the clock's
+    write(tmp_path, "class Mine", "# A comment.\nclass Mine")
+    assert code(method=module.Mine) == before and not capsys.readouterr().err
+    write(tmp_path, "Beta(2, 2)", "Beta(9, 2)")
+    between = code(method=module.Mine)
+    assert "mine.py has been edited" in capsys.readouterr().err
+    assert len({before, between, code(method=importlib.reload(module).Mine)}) == 3
+
+
+def test_noises_that_share_a_file_are_told_apart():
+    def shifted(triplets, sigma, generator, by):
+        return triplets.roll(by, 0)
+
+    def shift(by):
+        return lambda triplets, sigma, generator: triplets.roll(by, 0)
+
+    noises = [
+        *(partial(shifted, by=by) for by in (1, 2)),
+        *(shift(by) for by in (1, 2)),
+        lambda triplets, sigma, generator: triplets,
+        lambda triplets, sigma, generator: triplets.flip(0),
+    ]
+    assert len({code(noise=noise) for noise in noises}) == 6 and code(noise=shift(1)) == code(noise=noises[2])
+
+
+def test_code_whose_source_is_lost_is_never_taken_for_an_earlier_run(capsys):
+    first, second = (eval("lambda triplets, sigma, generator: triplets", {}) for _ in range(2))
+    assert code(noise=first) == code(noise=first) != code(noise=second)
+    assert "cannot be read" in capsys.readouterr().err
+
+
+def test_a_hash_is_the_same_under_every_python(tmp_path):
+    write(tmp_path)
+    assert hash_files({"": tmp_path / "mine.py"}) == "7892a04bb759be34b73db6cd0ed31fc7"

@@ -25,6 +25,7 @@ def imports(module):
             for name in node.names:
                 path = f"{node.module}.{name.name}".removeprefix("conesep_lib.")
                 found.add(path if path in FILES else path.rpartition(".")[0])
+    found.discard("")  # the package itself, for its version
     assert found <= FILES.keys(), module
     return found
 

@@ -54,9 +54,9 @@ def test_batches_run_on_plain_threads_and_keep_their_order(three_cores):
     assert cores == 3 and found == [(item, 1) for item in range(20)]
 
 
-@pytest.mark.parametrize(("card", "usable"), [((6, 1), False), ((7, 0), False), ((8, 9), True), ((13, 0), True)])
-def test_a_card_that_torch_cannot_use_is_passed_over_or_refused(card, usable, monkeypatch, capsys):
-    answers = {"is_available": True, "device_count": 1, "get_device_capability": card, "get_device_name": "GTX"}
+@pytest.mark.parametrize(("gpu", "usable"), [((6, 1), False), ((7, 0), False), ((8, 9), True), ((13, 0), True)])
+def test_a_gpu_that_torch_cannot_use_is_passed_over_or_refused(gpu, usable, monkeypatch, capsys):
+    answers = {"is_available": True, "device_count": 1, "get_device_capability": gpu, "get_device_name": "GTX"}
     for name, answer in (answers | {"get_arch_list": ["sm_75", "sm_86", "sm_90a", "compute_120"]}).items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)

@@ -74,16 +74,18 @@ def test_its_run_opens_without_the_file_and_never_runs_what_it_names(experiment,
 
 
 @pytest.mark.slow
-def test_a_method_in_a_cell_is_known_by_what_it_does(experiment, tmp_path):
+def test_a_method_in_a_cell_is_known_by_its_source(experiment, tmp_path):
     start = f"from conesep_lib import *\nexperiment = prepare(Config(**{experiment.config.model_dump()}))"
-    again = "print(train(experiment.replace(method=Smoothed)).path.joinpath('run.json').read_text())"
-    commented, edited = "# mine\nlogits = 3\n" + METHOD, METHOD.replace("/ self.config.tau", "/ TAU")
-    cells = [start, METHOD, again, commented, again, f"TAU = 0.1\n{edited}", again, "TAU = 0.2", again]
+    again = "print(train(experiment.replace(method={})).path.joinpath('run.json').read_text())"
+    commented, edited = "# mine\nlogits = 3\n" + METHOD, METHOD.replace("/ self.config.tau", "/ 0.1")
+    bare = "class Bare(Smoothed):\n    prior = torch.distributions.Beta({}, 2)"  # with no function to give its cell
+    steps = [*((cell, "Smoothed") for cell in (METHOD, commented, edited)), *((bare.format(a), "Bare") for a in "229")]
+    cells = [start, *(each for cell, name in steps for each in (cell, again.format(name)))]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
     NotebookClient(notebook).execute(cwd=str(tmp_path))
     printed = ["".join(o.text for o in cell.outputs if o.get("name") == "stdout") for cell in notebook.cells[2::2]]
     started = [json.loads(text)["started"] for text in printed]
-    assert started[0] == started[1] and len(set(started)) == 3
+    assert [started.index(each) for each in started] == [0, 0, 2, 3, 3, 5]
 
 
 class Unnamed(Method):

@@ -1,4 +1,7 @@
-"""The two promises, held against release 9f23f18. That commit made everything in released/, so never remake it."""
+"""The two promises, held against releases 9f23f18 and 28e0dde. They made everything in released/, so never remake it.
+
+test_moved_projects.py opens released/shop, which holds the run folders and the index of 28e0dde.
+"""
 
 import inspect
 import json
@@ -14,22 +17,35 @@ import pytest
 import torch
 from lesson_tools import NOTEBOOKS
 
-from conesep_lib import Config, load_run, prepare, train
+from conesep_lib import Config, __version__, load_run, prepare, train
 
 RELEASED = Path(__file__).with_name("released")
-SURFACE, NUMBERS = (json.loads((RELEASED / f"{name}.json").read_text()) for name in ("surface", "numbers"))
+*SURFACES, NUMBERS = (
+    json.loads((RELEASED / f"{name}.json").read_text()) for name in ("surface", "surface_28e0dde", "numbers")
+)
+LATEST_RELEASED_VERSION = (0, 1, 0)  # both releases carried it
+GATHERING = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 SETTINGS = {"sigma": 0.5, "epochs": 2, "device": "cpu", "compare_with": "none"}  # of wardrobe_run
 
 
-def test_every_module_imports():
-    for module in SURFACE["modules"]:
+@pytest.fixture(params=SURFACES, ids=["9f23f18", "28e0dde"])
+def surface(request):
+    return request.param
+
+
+def test_the_version_has_risen():
+    assert tuple(map(int, __version__.split("."))) > LATEST_RELEASED_VERSION
+
+
+def test_every_module_imports(surface):
+    for module in surface["modules"]:
         assert inspect.ismodule(import_module(module))
 
 
-def test_every_name_is_there_and_takes_the_same_arguments():
+def test_every_name_is_there_and_takes_the_same_arguments(surface, experiment):
     """Those of each `__all__`, and those that the released notebooks use. "name=" had a default."""
-    instances = {"Experiment": prepare(Config(**SETTINGS))}  # where a property has become an attribute
-    for path, released in SURFACE["names"].items():
+    instances = {"Experiment": experiment}  # where a property has become an attribute
+    for path, released in surface["names"].items():
         module, name = path.split(":")
         owner, *members = name.split(".")
         found = getattr(__import__(module, fromlist=[owner]), owner)
@@ -39,17 +55,17 @@ def test_every_name_is_there_and_takes_the_same_arguments():
             kept, added = parameters[: len(released)], parameters[len(released) :]
             assert [each.name for each in kept] == [name.rstrip("=") for name in released], path
             optional = [each for each, name in zip(kept, released, strict=True) if name.endswith("=")] + added
-            assert all(each.default is not each.empty or each.kind == each.VAR_KEYWORD for each in optional), path
+            assert all(each.default is not each.empty or each.kind in GATHERING for each in optional), path
 
 
-@pytest.mark.parametrize("lesson", SURFACE["parameters"])
-def test_every_parameter_keeps_its_default(lesson):
-    listed, released = papermill.inspect_notebook(str(NOTEBOOKS / f"{lesson}.ipynb")), SURFACE["parameters"][lesson]
-    assert {name: listed[name]["default"] for name in released} == released
+def test_every_parameter_keeps_its_default(surface):
+    for lesson, released in surface["parameters"].items():
+        listed = papermill.inspect_notebook(str(NOTEBOOKS / f"{lesson}.ipynb"))
+        assert {name: listed[name]["default"] for name in released} == released
 
 
-def test_every_method_can_be_named():
-    assert [Config(method=name).method for name in SURFACE["methods"]] == SURFACE["methods"]
+def test_every_method_can_be_named(surface):
+    assert [Config(method=name).method for name in surface["methods"]] == surface["methods"]
 
 
 @pytest.mark.slow
@@ -61,7 +77,7 @@ def test_every_method_can_be_named():
         (
             ["-m", "conesep_lib.studies"],
             "--dataset --data-root --backbone --device --missing-images --epochs --batch-size --methods --sigmas "
-            "--seeds --workers --results-dir main ablations sweeps btu dropout plus",
+            "--seeds --workers --results-dir main ablations sweeps btu dropout plus --options --noises aligned start",
         ),
     ],
 )

@@ -81,6 +81,7 @@ def test_retraining_gives_the_same_numbers_and_keeps_the_earlier_run(again):
 
 def test_an_edit_to_the_maths_is_never_shown_the_old_numbers(again, monkeypatch, capsys):
     monkeypatch.setattr("conesep_lib.btu.ITERATIONS", 1)
+    monkeypatch.setattr("conesep_lib.runs.identity.hash_files", lambda files: "edited")  # test_identity.py edits files
     old = load_run(again.config.run_dir).history
     assert train(again).history != old and "code changed" in capsys.readouterr().err
 
@@ -94,6 +95,13 @@ def test_a_setting_that_an_old_folder_lacks_takes_its_default(again):
     manifest.write_text(json.dumps(stored | {"format": 2}))
     with pytest.raises(ConeSepError, match="Upgrade"):
         load_run(manifest.parent)
+
+
+def test_a_reviewers_sheet_stays_when_the_run_starts_afresh(tmp_path):
+    brief = prepare(synthetic.on_embeddings(write_embeddings(tmp_path / "own.npz"), epochs=1, run_dir=tmp_path))
+    (tmp_path / "audit.csv").write_text("typed decisions")
+    train(brief), train(brief.replace(retrain=True))
+    assert (tmp_path / "superseded").exists() and (tmp_path / "audit.csv").read_text() == "typed decisions"
 
 
 def test_a_folder_with_someone_elses_files_is_refused(experiment, tmp_path):

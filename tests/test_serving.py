@@ -8,6 +8,8 @@ from colour_table import chain, prepared  # noqa: F401
 from lesson_tools import ROOT
 from PIL import Image
 from pillow_heif import from_pillow
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 from conesep_lib import ConeSepError, load_run, train
 
@@ -23,14 +25,16 @@ def paths(tmp_path):
 
 
 def test_paths_and_pil_images_give_the_same_unit_vectors_and_matches(run, paths):
-    pictures = [Image.open(path).copy() for path in paths]
-    images, (query,) = run.embed_images(paths), run.embed_queries(pictures[0], "text 1")
+    pil_images = [Image.open(path).copy() for path in paths]
+    images, (query,) = run.embed_images(paths), run.embed_queries(pil_images[0], "text 1")
     assert images.dtype == np.float32 and np.allclose(np.linalg.norm([*images, query], axis=1), 1, atol=1e-5)
-    for vectors in (run.embed_images(pictures), run.index(paths).vectors, run.index(pictures).vectors):
+    for vectors in (run.embed_images(pil_images), run.index(paths).vectors, run.index(pil_images).vectors):
         assert np.allclose(vectors, images, atol=1e-5)
     best = [place for place in np.argsort(-images @ query) if place != 0][:4]
     assert [match.path for match in run.search(paths[0], "text 1", paths, top=4)] == [paths[place] for place in best]
-    assert [match.path for match in run.index(pictures[1:]).search(pictures[0], "text 1", 4)] == [at - 1 for at in best]
+    assert [match.path for match in run.index(pil_images[1:]).search(pil_images[0], "text 1", 4)] == [
+        at - 1 for at in best
+    ]
 
 
 def test_a_query_writes_nothing(run, paths, tmp_path):
@@ -68,6 +72,16 @@ def test_a_saved_index_opens_only_whole_and_for_its_own_model(run, prepared, pat
         run.open_index(file)
 
 
+def test_an_index_whose_header_lacks_a_key_says_so(run, paths, tmp_path):
+    run.index(paths).save(file := tmp_path / "shop.index")
+    with safe_open(file, "pt") as opened:
+        header = opened.metadata()
+    for key in header:
+        save_file(load_file(file), tmp_path / "cut.index", {name: header[name] for name in header.keys() - {key}})
+        with pytest.raises(ConeSepError, match=f"cut.index: .*{key}"):
+            run.open_index(tmp_path / "cut.index")
+
+
 def test_bad_input_is_named(run, paths):
     for call, message in [
         (lambda: run.embed_images([]), "the list is empty"),
@@ -80,16 +94,17 @@ def test_bad_input_is_named(run, paths):
             call()
 
 
-def test_the_faiss_lines_of_the_docs_find_what_the_index_does(run, paths, tmp_path, monkeypatch):
-    page = (ROOT / "docs" / "your-own-data.md").read_text(encoding="utf-8")
+@pytest.mark.parametrize("count", [20, 3])
+def test_the_faiss_lines_of_the_docs_find_what_the_index_does(run, paths, count, tmp_path, monkeypatch):
+    page = (ROOT / "docs" / "search.md").read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs").mkdir(exist_ok=True)
     run.path.rename(tmp_path / "runs" / "mine")
     (tmp_path / "photos").mkdir()
-    for path in paths:
+    for path in paths[:count]:
         path.rename(tmp_path / "photos" / path.name)
     Image.open("9.png").save("coat.jpg")
     names = {}
-    for code in re.findall(r"```python\n(.*?)```", page.partition("## Serve")[2], re.DOTALL):
+    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(code, names)
     assert names["best"] == [match.path for match in names["index"].search("coat.jpg", "is red", 5)]

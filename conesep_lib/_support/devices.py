@@ -14,16 +14,16 @@ OUT_OF_MEMORY = re.compile("out of memory|t allocate memory|not enough memory|In
 
 def choose_device(name: str) -> torch.device:
     """ "auto" takes CUDA, then Apple's MPS, then the CPU. A device asked for by name must be there."""
-    cards = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
+    gpus = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
     if name == "auto":
-        if cards and (problem := _unusable(0)):
+        if gpus and (problem := _unusable(0)):
             notice(f"{problem} It is passed over.")
-            cards = 0
-        name = "cuda" if cards else "mps" if torch.backends.mps.is_available() else "cpu"
+            gpus = 0
+        name = "cuda" if gpus else "mps" if torch.backends.mps.is_available() else "cpu"
     device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= cards:
+    if device.type == "cuda" and (device.index or 0) >= gpus:
         raise ConeSepError(
-            f"device: {name!r} was asked for, but PyTorch sees {cards} CUDA cards. Use -p device auto or cpu."
+            f"device: {name!r} was asked for, but PyTorch sees {gpus} CUDA GPUs. Use -p device auto or cpu."
         )
     if device.type == "cuda" and (problem := _unusable(device.index or 0)):
         raise ConeSepError(f"device: {problem} Use -p device cpu, or install a PyTorch that was built for it.")
@@ -32,13 +32,13 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
-def _unusable(card: int) -> str:
-    """Machine code runs on later cards of its own generation, and "compute" code on all later ones."""
+def _unusable(gpu: int) -> str:
+    """Machine code runs on later GPUs of its own generation, and "compute" code on all later ones."""
     built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))  # none under ROCm
-    own = torch.cuda.get_device_capability(card) if built else (0, 0)
+    own = torch.cuda.get_device_capability(gpu) if built else (0, 0)
     if not built or any((int(a), int(b)) <= own and (kind == "compute" or int(a) == own[0]) for kind, a, b in built):
         return ""
-    return f"This PyTorch has no code for the {torch.cuda.get_device_name(card)} (sm_{own[0]}{own[1]})."
+    return f"This PyTorch has no code for the {torch.cuda.get_device_name(gpu)} (sm_{own[0]}{own[1]})."
 
 
 def has_fast_bf16(device: torch.device) -> bool:
@@ -53,7 +53,7 @@ def uses_bf16(precision: str, device: torch.device) -> bool:
 
 
 def to_device(values: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Without waiting for a CUDA card. MPS must wait, or it may read a tensor that has been freed."""
+    """Without waiting for a CUDA GPU. MPS must wait, or it may read a tensor that has been freed."""
     return values.to(device, non_blocking=device.type == "cuda")
 
 
@@ -74,5 +74,5 @@ def explaining_memory(batch_size: int = 0) -> Iterator[None]:
         raise ConeSepError(
             f"The device ran out of memory. Lower batch_size, now {batch_size} "
             f"(-p batch_size {max(2, batch_size // 2)}), close other programs, "
-            "or share each batch among several cards with torchrun (docs/scaling.md)."
+            "or share each batch among several GPUs with torchrun (docs/scaling.md)."
         ) from error

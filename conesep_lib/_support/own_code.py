@@ -1,13 +1,17 @@
 """What a user gives in place of a built-in method or noise: an object, FILE.py:NAME, or a run's noise.csv."""
 
 import sys
+import time
 from dataclasses import dataclass
 from functools import cache
+from importlib import invalidate_caches
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from conesep_lib._support.digests import digest, file_digest
+from conesep_lib._support.digests import digest
+from conesep_lib._support.import_times import IMPORTED_AT
+from conesep_lib._support.sources import with_neighbours
 from conesep_lib.errors import ConeSepError
 
 FORMS = {"noise": "a function, FILE.py:FUNCTION or a run's noise.csv"}
@@ -22,7 +26,7 @@ class Own:
 
     @classmethod
     def of(cls, setting: str, value: Any, built_in: list[str]) -> "Own":
-        """Nothing is run yet."""
+        """Nothing is read or run yet."""
         if isinstance(value, Own):
             return cls(setting, value.label, value.source)
         if callable(value):
@@ -31,8 +35,7 @@ class Own:
         if file.endswith(".py") and name.isidentifier():
             return cls(setting, f"{Path(file).name}:{name}", (_existing(setting, file), name))
         if setting == "noise" and str(value).lower().endswith(".csv"):
-            path = _existing(setting, str(value))
-            return cls(setting, f"recorded-{file_digest(path)[:8]}", path)
+            return cls(setting, "recorded", _existing(setting, str(value)))
         raise ConeSepError(
             f"{setting}: {value!r} is not valid; choose from {', '.join(built_in)}, or give your own: "
             f"{FORMS.get(setting, METHOD_FORMS)}."
@@ -53,7 +56,7 @@ class Own:
             return self.source
         path, name = self.source
         try:
-            module = _module(path, path.read_bytes())
+            module = _module(path)
         except Exception as error:  # whatever the user's file raises
             raise ConeSepError(f"{self.setting}: could not run {path}: {type(error).__name__}: {error}") from error
         if not callable(getattr(module, name, None)):
@@ -68,12 +71,33 @@ def _existing(setting: str, file: str) -> Path:
     return path
 
 
-@cache
-def _module(path: Path, source: bytes) -> ModuleType:
-    """Run once for each content, so an edit needs no restart. As in a script, the files beside it can be imported."""
-    module = ModuleType(f"own_{digest(str(path), source)[:8]}")
-    module.__file__, sys.modules[module.__name__] = str(path), module
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
-    exec(compile(source, path, "exec"), vars(module))
+def _module(path: Path) -> ModuleType:
+    """As in a script, the files beside it are imported before any others of their names."""
+    helpers = with_neighbours("", path)
+    content = digest(*(part for file in helpers.values() for part in (str(file), file.read_bytes())))
+    del helpers[""]
+    if helpers:
+        sys.path[:] = [str(path.parent), *(folder for folder in sys.path if folder != str(path.parent))]
+    elif str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # for an import that only running the file reveals
+    for name in helpers:
+        sys.modules.pop(name, None)  # it may be another folder's, or an earlier version
+    module, imported = _run(path, content, tuple(helpers))
+    sys.modules.update(imported)
+    IMPORTED_AT.update(dict.fromkeys([module.__name__, *helpers], time.time()))
     return module
+
+
+@cache
+def _run(path: Path, content: str, helpers: tuple[str, ...]) -> tuple[ModuleType, dict[str, ModuleType]]:
+    """The module and the helpers that it imported. It runs once for each content, so an edit needs no restart."""
+    module = ModuleType(f"own_{content[:8]}")
+    module.__file__, sys.modules[module.__name__] = str(path), module
+    invalidate_caches()
+    # Python would take a helper's saved bytecode for current after an edit of the same size in the same second.
+    usual, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    finally:
+        sys.dont_write_bytecode = usual
+    return module, {name: sys.modules[name] for name in helpers if name in sys.modules}

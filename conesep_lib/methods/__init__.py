@@ -1,8 +1,8 @@
-"""Training objectives. The file NAME.py holds the method that users call NAME, and sets `METHOD` to its class."""
+"""Training objectives, one to a file. `METHODS` in config.py lists those that users can name."""
 
-from importlib import import_module
+from pkgutil import resolve_name
 
-from conesep_lib.config import Config, method_names
+from conesep_lib.config import METHODS, Config, method_names
 from conesep_lib.errors import ConeSepError
 from conesep_lib.methods.base import Method
 
@@ -10,7 +10,7 @@ __all__ = ["method_names"]
 
 
 def method_class(name: str) -> type[Method]:
-    return import_module(f"{__name__}.{name}").METHOD
+    return resolve_name(f"{__name__}.{METHODS[name]}")
 
 
 def chosen_method(config: Config) -> type[Method]:

@@ -59,6 +59,3 @@ class ConeSep(Method):
             f"GFQ is blind: its boundary lies above {tied:.0%} of the training triplets. Their fidelities tie at 0, so "
             f"which are called noisy is left to chance. {remedy}"
         ]
-
-
-METHOD = ConeSep

@@ -120,6 +120,3 @@ class ConeSepPlus(SmallLoss):
             trust += self.untrained_vote * trust.std() * standardised
         clean = trust.argsort(descending=True).argsort() < self.belief[:, 0].sum()
         return replace(Method.judge(self, composer), trust=trust, clean=clean)
-
-
-METHOD = ConeSepPlus

@@ -20,6 +20,3 @@ class ConeSepRandom(ConeSep):
     def split(self, fidelity: Tensor) -> Tensor:
         all_tied = torch.zeros_like(fidelity)
         return gfq.partition(all_tied, self.config.omega, "share", self.generator)
-
-
-METHOD = ConeSepRandom

@@ -94,6 +94,3 @@ class ConeSepRelease(ConeSep):
                 trust[ids] = self.batch_fidelity(composer, self.data.batch(ids.cpu()), verdict.similarity[ids])
             clean[ids] = self.split(trust[ids])
         return replace(verdict, trust=trust, clean=clean)
-
-
-METHOD = ConeSepRelease

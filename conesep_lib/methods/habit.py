@@ -110,6 +110,3 @@ class Habit(Method):
 
     def judge(self, composer: Composer) -> Verdict:
         return replace(super().judge(composer), trust=self.weight, clean=~self.dropped)
-
-
-METHOD = Habit

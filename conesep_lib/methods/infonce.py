@@ -15,6 +15,3 @@ def infonce_by_row(similarity: Tensor, tau: float) -> Tensor:
 class InfoNCE(Method):
     def forward(self, composer: Composer, batch: Batch) -> dict[str, Tensor]:
         return {"infonce": infonce_by_row(self.similarity(composer, batch), self.config.tau).mean()}
-
-
-METHOD = InfoNCE

@@ -31,6 +31,3 @@ class Intent(Method):
             "robust": robust_loss(similarity, tau),
             "loyalty": -LOYALTY_WEIGHT * logits.log_softmax(1).diagonal().mean(),
         }
-
-
-METHOD = Intent

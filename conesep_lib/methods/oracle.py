@@ -12,6 +12,3 @@ class Oracle(OnCleanRows):
 
     def judge(self, composer: Composer) -> Verdict:
         return replace(super().judge(composer), trust=self.clean.float(), clean=self.clean)
-
-
-METHOD = Oracle

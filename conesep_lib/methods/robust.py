@@ -11,6 +11,3 @@ from conesep_lib.nbl import robust_loss
 class Robust(Method):
     def forward(self, composer: Composer, batch: Batch) -> dict[str, Tensor]:
         return {"robust": robust_loss(self.similarity(composer, batch), self.config.tau)}
-
-
-METHOD = Robust

@@ -55,6 +55,3 @@ class SmallLoss(OnCleanRows):
         for ids in self.random_batches():
             losses[ids] = infonce_by_row(cosines(queries[ids], targets[ids]), self.config.tau)
         return losses
-
-
-METHOD = SmallLoss

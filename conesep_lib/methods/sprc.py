@@ -39,6 +39,3 @@ class SPRC(Method):
             "text_only": TEXT_ONLY_WEIGHT * contrasted(shared),
             "align": ALIGN_WEIGHT * (own - aim).square().sum(1).mean(),
         }
-
-
-METHOD = SPRC

@@ -67,6 +67,3 @@ class TME(SmallLoss):
             "text_error": (error * clean).sum() / clean.sum().clamp_min(1),
             "prompted": aligned(self.reference_prompt.expand_as(batch.reference), words, clean),
         }
-
-
-METHOD = TME

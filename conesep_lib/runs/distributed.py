@@ -7,6 +7,7 @@ similarities, partition and plan, so no method needs to know that it is distribu
 """
 
 import argparse
+import inspect
 import os
 from contextlib import ExitStack
 from datetime import timedelta
@@ -80,9 +81,11 @@ def _own_rows(rows: Tensor) -> Tensor:
 def distribute(trainer: Trainer) -> None:
     """Make each of `trainer`'s steps a joint one."""
     shared: Any = _Shared(trainer.composer)
-    trainer.loss_terms = DistributedDataParallel(
-        Objective(shared, trainer.method), broadcast_buffers=False, find_unused_parameters=True
-    )
+    # Every process computes the same buffers, so no step sends them. Newer versions of torch rename the argument.
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    unsent: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+    objective = Objective(shared, trainer.method)
+    trainer.loss_terms = DistributedDataParallel(objective, find_unused_parameters=True, **unsent)
     trainer.process = dist.get_rank()
 
 
@@ -90,7 +93,7 @@ def train_together(config: Config) -> None:
     """Only the first process touches the run folder, so the machines need not share a disk."""
     experiment = prepare(config)
     device, first = experiment.features.device, dist.get_rank() == 0
-    if not _all_equal(derived_seed(fingerprint(experiment), config.identity | {"data_root": ""}), device):
+    if not _all_equal(derived_seed(fingerprint(experiment), experiment.config.identity | {"data_root": ""}), device):
         raise ConeSepError("The machines differ in settings, data, backbone or code. Give each the same copy.")
     trainer = experiment.trainer()
     with ExitStack() as stack:

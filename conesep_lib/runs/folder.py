@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from conesep_lib import __version__
+from conesep_lib._support import places
 from conesep_lib._support.digests import digest, weights_digest
 from conesep_lib._support.progress import notice
 from conesep_lib._support.storage import (
@@ -43,14 +46,66 @@ class Progress:
 
 
 def default_run_dir(config: Config) -> Path:
-    """Named after the main settings, with a digest of any others that are not at their defaults."""
-    named = ("dataset", "method", "sigma", "seed")
-    defaults = Config().identity
-    others = {
-        name: value for name, value in config.identity.items() if name not in named and value != defaults.get(name)
-    }
+    """The folder that holds this run, wherever the project was when it was named; or else a new one."""
+    config, project = config.with_files_read(), places.absolute(runs_root()).parent
+    if not (paths := _paths(config.identity)):
+        return _named(config, {})
+    inside = {name: path for name, path in paths.items() if places.absolute(path).is_relative_to(project)}
+    new = _named(config, {name: places.relative(path, project) for name, path in inside.items()})
+    named = (new, _named(config, {}))  # earlier releases hashed the absolute path
+    for path in named:
+        if places.exists(path) and not RunFolder._readable(RunFolder(path).settings):
+            return path  # it holds an audit alone, or damage that the user is to be told of
+    others = sorted(runs_root().glob(f"{new.name.rpartition('-')[0]}-*"))
+    if _likeness(best := max([*named, *others], key=lambda path: _likeness(path, config)), config):
+        return best
+    while places.exists(new):  # its run has followed its data to another place
+        new = new.with_name(f"{new.name}+")
+    return new
+
+
+def _named(config: Config, paths: dict[str, Any]) -> Path:
+    """After the main settings, with a digest of any others that are not at their defaults."""
+    named, defaults = ("dataset", "method", "sigma", "seed"), Config().identity
+    settings = _with_paths(config.identity, paths)
+    others = {name: value for name, value in settings.items() if name not in named and value != defaults.get(name)}
     suffix = f"-{digest(repr(sorted(others.items())))[:8]}" if others else ""
     return runs_root() / f"{config.dataset}-{folder_name(config.method)}-sigma{config.sigma}-seed{config.seed}{suffix}"
+
+
+def _likeness(folder: Path, config: Config) -> int:
+    """0 unless the folder has these settings and these files, or lost files of these names; more as more agrees."""
+    try:
+        stored = RunFolder(folder).settings()
+    except ConeSepError:
+        return 0
+    was, now = _paths(stored.identity), _paths(config.identity)
+    if _other_settings(stored, config, copies=False):
+        return 0
+    return min(len(commonprefix([places.absolute(each[name]).parts[::-1] for each in (was, now)])) for name in now)
+
+
+def _other_settings(stored: Config, asked: Config, copies: bool) -> list[str]:
+    """How they differ. A path does not if its file has gone from the stored place, nor, with `copies`, for a copy."""
+    was, now = _paths(stored.identity), _paths(asked.identity)
+
+    def same(old: Path, new: Path) -> bool:
+        return not places.exists(old) or (places.exists(new) and old.samefile(new)) or copies and places.alike(old, new)
+
+    old = _with_paths(stored.identity, {name: now[name] for name in was if name in now and same(was[name], now[name])})
+    new = asked.identity
+    return [f"{name} {old.get(name)!r}, not {new.get(name)!r}" for name in old | new if old.get(name) != new.get(name)]
+
+
+def _paths(settings: dict[str, Any]) -> dict[str, Path]:
+    """The settings that say where something is: the data, and a backbone that is on disk."""
+    given = {"data_root": settings["data_root"], "backbone": settings["backbone"].partition(":")[2]}
+    return {name: Path(path) for name, path in given.items() if Path(path).is_absolute()}
+
+
+def _with_paths(settings: dict[str, Any], paths: dict[str, Any]) -> dict[str, Any]:
+    before = {"data_root": "", "backbone": f"{settings['backbone'].partition(':')[0]}:"}
+    return settings | {name: f"{before[name]}{path}" for name, path in paths.items()}
 
 
 def folder_name(method: str) -> str:
@@ -86,10 +141,20 @@ class RunFolder:
         return manifest
 
     def settings(self) -> Config:
-        return Config.stored(self.manifest()["config"])
+        """With each path as it is now, if the project has been moved or copied."""
+        manifest = self.manifest()
+        config = Config.stored(manifest["config"])
+        paths = _paths(config.identity)
+        if "relative_paths" in manifest:
+            moved = manifest["relative_paths"].items()
+            paths = {name: places.followed(path, self.path, paths.get(name, path)) for name, path in moved}
+        else:
+            paths = {name: places.found_near(path, self.path) for name, path in paths.items()}
+        run_dir = {"run_dir": str(self.path)} if config.run_dir else {}
+        return Config.stored(_with_paths(manifest["config"], paths) | run_dir)
 
-    def check_available(self, config: Config) -> None:
-        """Refuse a folder that holds anything but a run with these settings."""
+    def check_available(self, config: Config, copies: bool = True) -> None:
+        """Refuse a folder that holds anything but a run with these settings, on this data or on what may be a copy."""
         if not next(place for place in (self.path, *self.path.parents) if place.exists()).is_dir():
             raise ConeSepError(f"run_dir: {self.path} is a file, or lies under one. Name a folder.")
         if not (self.path / "run.json").exists():
@@ -100,10 +165,7 @@ class RunFolder:
             return
         if config.retrain and not self._readable(self.read_json, "run.json"):
             return
-        stored, asked = self.settings().identity, config.identity
-        if changed := [
-            f"{k} {stored.get(k)!r}, not {asked.get(k)!r}" for k in stored | asked if stored.get(k) != asked.get(k)
-        ]:
+        if changed := _other_settings(self.settings(), config.with_files_read(), copies):
             raise ConeSepError(
                 f"run_dir: {self.path} holds a run with other settings ({'; '.join(changed)}). "
                 "Choose another run_dir, or leave it empty to get a new folder."
@@ -137,12 +199,22 @@ class RunFolder:
             stored = self.manifest()
             changed = changed_parts(stored["fingerprint"], fingerprint)
             if not changed and (not config.retrain or self._is_retraining()):
+                if not all(map(places.exists, _paths(self.settings().identity).values())):  # the data moved alone
+                    moved = _with_paths(stored["config"], _paths(config.identity))
+                    write_json(self.path / "run.json", stored | {"config": moved, **self._relative_paths(config)})
                 return
+            self.check_available(config, copies=changed in ([], ["code"]))  # or it was no copy after all
             reason = f"Its {' and '.join(changed)} changed" if changed else "retrain is set"
+            if changed == ["code"] and "version" not in stored and (config.own("method") or config.own("noise")):
+                reason = "An earlier release made it, and recorded your own code in another way"
             self._set_aside(re.sub(r"\W", "-", str(stored["started"])), reason)
         started = f"{time.strftime('%Y-%m-%d %H:%M:%S')}.{time.time_ns() % 10**9:09d}"
-        manifest = {"format": FORMAT, "config": config.model_dump(), "fingerprint": fingerprint, "started": started}
+        manifest = {"format": FORMAT, "version": __version__, "config": config.model_dump()}
+        manifest |= self._relative_paths(config) | {"fingerprint": fingerprint, "started": started}
         write_json(self.path / "run.json", manifest | model)
+
+    def _relative_paths(self, config: Config) -> dict[str, Any]:
+        return {"relative_paths": {k: places.relative(path, self.path) for k, path in _paths(config.identity).items()}}
 
     def save_checkpoint(self, state: dict[str, Tensor], progress: Progress) -> None:
         self.write_tensors("checkpoint.safetensors", state, progress=json.dumps(asdict(progress)))

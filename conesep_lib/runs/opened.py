@@ -105,10 +105,10 @@ class Run:
 
     @cached_property
     def _cache(self) -> FeatureCache:
-        stored = self._manifest["backbone"]
+        stored = self._manifest["backbone"] | {"name": self.config.backbone}  # a local model may have moved
         if stored["name"] == NO_BACKBONE:
             raise ConeSepError(
-                f"{self.path} was trained on embeddings, so it cannot read pictures or texts. Give your own vectors "
+                f"{self.path} was trained on embeddings, so it cannot read images or texts. Give your own vectors "
                 "to run.composer.query(references, texts) and run.composer.target(images)."
             )
         cache = FeatureCache(Backbone(stored["name"], stored["image_size"], stored.get("version", 1)), self._device)

@@ -15,6 +15,7 @@ from PIL.Image import Image
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from conesep_lib._support import places
 from conesep_lib._support.digests import digest, weights_digest
 from conesep_lib._support.progress import notice
 from conesep_lib._support.storage import write_tensors
@@ -29,7 +30,7 @@ from conesep_lib.similarity import cosines
 
 __all__ = ["Index", "Match"]
 
-FORMAT = "index 1"
+FORMATS = ("index 1", "index 2")  # the first stored absolute paths; the last is written
 
 
 class Match(NamedTuple):
@@ -69,20 +70,22 @@ class Index:
 
     @cached_property
     def _places(self) -> dict[str, list[int]]:
-        places: dict[str, list[int]] = {}
+        by_file: dict[str, list[int]] = {}
         for place, path in enumerate(self.paths):
             if isinstance(path, Path):
-                places.setdefault(os.path.realpath(path), []).append(place)
-        return places
+                by_file.setdefault(os.path.realpath(path), []).append(place)
+        return by_file
 
     def save(self, path: Path | str) -> None:
-        """One safetensors file, which `Run.open_index` opens from any working folder."""
-        paths = json.dumps([str(each.absolute()) if isinstance(each, Path) else each for each in self.paths])
-        listed = json.dumps({str(each): why for each, why in self.left_out.items()})
+        """One safetensors file. Its paths are relative to it, so that it can move together with the images."""
+        path = Path(path).expanduser()
+        folder = places.absolute(path.parent)
+        paths = json.dumps([places.relative(each, folder) if isinstance(each, Path) else each for each in self.paths])
+        listed = json.dumps({places.relative(each, folder): why for each, why in self.left_out.items()})
         vectors = torch.from_numpy(self.vectors)
         tensors = {"vectors": vectors, "paths": torch.frombuffer(bytearray(paths.encode()), dtype=torch.uint8)}
-        notes = {"format": FORMAT, "model": _model(self._composer), "checksum": digest(vectors, paths)}
-        write_tensors(Path(path).expanduser(), tensors, notes | {"left_out": listed})
+        notes = {"format": FORMATS[-1], "model": _model(self._composer), "checksum": digest(vectors, paths)}
+        write_tensors(path, tensors, notes | {"left_out": listed, "saved_in": str(folder)})
 
 
 def check_top(top: int) -> None:
@@ -117,17 +120,34 @@ def read_index(composer: Composer, cache: FeatureCache, path: Path) -> Index:
     try:
         with safe_open(path, "pt") as file:
             notes = file.metadata() or {}
-            if notes.get("format") != FORMAT:
-                raise ValueError(f"its format is not {FORMAT!r}, the one that this version reads")
+            if notes.get("format") not in FORMATS:
+                raise ValueError(f"its format is none of those that this version reads ({', '.join(FORMATS)})")
             vectors, paths = file.get_tensor("vectors").clone(), file.get_tensor("paths").numpy().tobytes()
         if notes["checksum"] != digest(vectors, paths):
             raise ValueError("its checksum is wrong")
-    except (OSError, SafetensorError, ValueError) as error:
-        raise ConeSepError(f"Could not open the index {path}: {error}. Make it again with run.index.") from None
-    if notes["model"] != _model(composer):
+        model, listed, left_out = notes["model"], json.loads(paths), dict(json.loads(notes["left_out"]))
+        saved_in = None if notes["format"] == "index 1" else Path(notes["saved_in"])
+    except (OSError, SafetensorError, ValueError, TypeError, KeyError) as error:
+        why = f"its header lacks {error}" if isinstance(error, KeyError) else error
+        raise ConeSepError(f"Could not open the index {path}: {why}. Make it again with run.index.") from None
+    if model != _model(composer):
         raise ConeSepError(f"The index {path} was made by another model. Make it again with this run's index.")
-    listed = [Path(each) if isinstance(each, str) else each for each in json.loads(paths)]
-    return Index(composer, cache, listed, vectors, {Path(k): why for k, why in json.loads(notes["left_out"]).items()})
+    names = [each for each in listed if isinstance(each, str)]
+    files = _files_now(names, path.parent, saved_in)
+    if lost := [file for file in files.values() if not places.exists(file)]:
+        notice(f"{len(lost):,} of the index's {len(files):,} images are no longer there, such as {lost[0]}.")
+    unread = _files_now(list(left_out), path.parent, saved_in)
+    reasons = {unread[name]: why for name, why in left_out.items()}
+    return Index(composer, cache, [files.get(each, each) for each in listed], vectors, reasons)
+
+
+def _files_now(names: list[str], folder: Path, saved_in: Path | None) -> dict[str, Path]:
+    """Each stored path, as it is now that the index lies in `folder`."""
+    if saved_in or not names:
+        return {name: places.followed(name, folder, Path(saved_in or "", name)) for name in names}
+    first = Path(names[0])  # of absolute paths; the others are taken to have moved as this one has
+    moved_to = places.found_near(first, folder).parent
+    return {name: places.followed(places.relative(name, first.parent), moved_to, Path(name)) for name in names}
 
 
 def _model(composer: Composer) -> str:

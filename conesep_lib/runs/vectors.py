@@ -1,4 +1,4 @@
-"""From pictures and texts to a trained model's vectors. Nothing here reads or writes the feature cache."""
+"""From images and texts to a trained model's vectors. Nothing here reads or writes the feature cache."""
 
 import os
 from collections.abc import Iterable

@@ -13,7 +13,7 @@ from conesep_lib.studies import ablations, half_blind, no_dropout, plus_ablation
 
 SEEDS = (0, 1, 2)
 TUNING = {"seed": 100, "holdout": 0.2}  # a seed that no reported run uses
-TUNED_AT = (0.2, 0.5, 0.8)  # a run takes the rate chosen at the nearest σ
+TUNED_AT = (0.2, 0.5, 0.8)  # a run takes the learning rate chosen at the nearest σ
 RATE_FACTORS = (0.5, 1, 2)
 NOISES = (*(("mixed", sigma) for sigma in (0.0, 0.2, 0.5, 0.8)), ("hard", 0.5), ("realistic", 0.3))
 
@@ -26,6 +26,9 @@ class Trial:
     config: Config
     variant: type[Method] | None = None  # trained in place of config.method
     composer: dict[str, Any] = field(default_factory=dict, hash=False)  # changes to the backbone's composer spec
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "config", self.config.with_files_read())  # a row holds the settings that its run had
 
     @property
     def stands_alone(self) -> bool:

@@ -1,0 +1,140 @@
+"""Brief runs on random features, whose numbers are stored in tests/stored_numbers.json to notice when results change.
+
+They prove nothing right: the independent tests of the maths do that. They say only that a result is what it was.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from conesep_lib import Config, Method, prepare, train
+from conesep_lib._support import devices
+from conesep_lib.backbones.feature_table import FeatureTable
+from conesep_lib.composers import composer_class
+from conesep_lib.composers.features import Features, TrainingSet
+from conesep_lib.datasets import corruption, load_dataset
+from conesep_lib.methods import method_class, method_names
+from conesep_lib.runs import train_comparison
+from conesep_lib.studies.measure import Bench
+from conesep_lib.studies.plans import STUDIES, Trial
+from conesep_lib.training import Trainer
+
+Numbers = dict[str, float]
+
+FILE = Path(__file__).parents[1] / "tests" / "stored_numbers.json"
+TOLERANCE = 1e-3  # processors round differently, and a few steps of training enlarge that
+COUNT, WIDTH = 64, 8  # triplets, and features of each part
+BRIEF = {"epochs": 3, "warmup_epochs": 1, "batch_size": 32, "learning_rate": 5e-3, "device": "cpu"}
+# With one layer, the query would never see its reference.
+TINY_QFORMER = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2}
+TINY_QFORMER |= {"encoder_hidden_size": WIDTH, "vocab_size": 20, "use_qformer_text_input": True}
+SPECS: dict[str, dict[str, Any]] = {  # one for each built-in composer
+    "Combiner": {"kind": "combiner", "image_groups": [2, WIDTH - 2]},
+    "Aligned": {"kind": "aligned"},
+    "QFormer": {
+        "kind": "qformer",
+        "config": {"qformer": TINY_QFORMER, "query_tokens": 2, "width": 8, "padding_id": 0, "trains_norm": True},
+    },
+}
+
+
+def built_in_methods() -> list[type[Method]]:
+    """Those that users can name, and the variants of the studies."""
+    variants = [arm["variant"] for study in STUDIES.values() for arm in study.arms.values() if "variant" in arm]
+    return list(dict.fromkeys([*map(method_class, method_names()), *variants]))
+
+
+def differences(stored: Numbers, found: Numbers) -> list[str]:
+    return [
+        f"{name}: {found.get(name)}, was {stored.get(name)}"
+        for name in stored | found
+        if not math.isclose(stored.get(name, math.nan), found.get(name, math.nan), rel_tol=TOLERANCE, abs_tol=1e-4)
+    ]
+
+
+def losses_and_gradients(method: type[Method], composer: str) -> Numbers:
+    """After an epoch of warm-up and two more: each loss term, the last step's gradient, and the final trust."""
+    spec = SPECS[composer] | {"image_width": WIDTH, "text_width": WIDTH}
+    data = _training_set(as_tokens=spec["kind"] == "qformer")
+    torch.manual_seed(0)
+    model = composer_class(spec).from_spec(spec)
+    with torch.no_grad():
+        for weights in model.parameters():  # a layer that starts at zero would hide the layers before it
+            weights += 0.1 * torch.randn_like(weights)
+    model.calibrate(data)
+    trainer = Trainer(model, method(Config(**BRIEF), data, model))
+    if method.is_told_the_truth:
+        trainer.method.get_buffer("clean").copy_(torch.arange(COUNT) % 3 > 0)
+    first, _, last = (trainer.train_epoch() for _ in range(trainer.config.epochs))
+    gradient = torch.cat([each.grad.flatten() for each in trainer.model.parameters() if each.grad is not None])
+    summaries = _summary("gradient", gradient) | _summary("trust", trainer.judge().trust)
+    return {"warm-up": sum(first.values())} | last | summaries
+
+
+def results() -> Numbers:
+    """What the rest of the library makes of those: the noise, a run folder, a row of the grid, and the precision."""
+    with TemporaryDirectory() as folder:
+        images, texts, triplets = _problem(2 * COUNT)
+        file, parts = Path(folder, "own.npz"), {"train": triplets[:COUNT], "evaluation": triplets[COUNT:]}
+        np.savez(file, images=images, texts=texts, noise=images[:8].flip(1), **parts)
+        config = Config(dataset="embeddings", data_root=file, sigma=0.5, run_dir=Path(folder, "run"), **BRIEF)
+        experiment = prepare(config)
+        run, baseline = train(experiment), train_comparison(experiment)
+        assert baseline is not None
+        found = {name: run.metrics[name] for name in ("score", "untrained_score", "recall", "detection")}
+        found |= {"history": {str(each["epoch"]): each["losses"] for each in run.history}}
+        found |= _summary("fidelity", run.verdict.fidelity) | {"baseline": baseline.history[-1]["losses"]}
+        row = Bench(experiment).measure(Trial("", config.replace(noise="hard", holdout=0.25)))
+        found["row"] = row | {"seconds": None}
+
+    wardrobe = load_dataset(Config())
+    few = replace(wardrobe, train=wardrobe.train[:COUNT], train_groups=None)
+    for name, noise in corruption.BUILT_IN.items():
+        found |= _summary(f"{name} noise", corruption.corrupt(few, noise, 0.5, 0)[1].flatten())
+    with patch.object(devices, "has_fast_bf16", lambda device: True):
+        for device in ("cpu", "cuda", "mps"):
+            found[f"bf16 on {device}"] = {
+                precision: devices.uses_bf16(precision, torch.device(device)) for precision in ("auto", "fp32", "bf16")
+            }
+    return dict(_flat(found))
+
+
+def _problem(count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Images [2N, WIDTH], texts [N, WIDTH] and triplets [N, 3]. A target is its reference plus its text."""
+    references, texts = torch.randn(2, count, WIDTH, generator=torch.Generator().manual_seed(0))
+    rows = torch.arange(count)
+    return torch.cat([references, references + texts]), texts, torch.stack([rows, rows, count + rows], dim=1)
+
+
+def _training_set(as_tokens: bool) -> TrainingSet:
+    images, texts, triplets = _problem(COUNT)
+    triplets[::3, 2] = triplets[::3, 2].roll(1)  # every third triplet is noisy
+    if as_tokens:
+        images, texts = torch.stack([images, images.roll(1, 1)], dim=1), (5 * texts[:, :3].abs()).long().clamp_max(19)
+    cpu = torch.device("cpu")
+    image_table, text_table, noise = (FeatureTable.of(rows, cpu) for rows in (images, texts, images[:8].flip(-1)))
+    return TrainingSet(Features(image_table, text_table, {"gaussian": noise}), triplets)
+
+
+def _summary(name: str, values: Tensor) -> Numbers:
+    """Many values [N] as two: their length, and their part along a random direction, which any change moves."""
+    direction = torch.randn(len(values), generator=torch.Generator().manual_seed(0))
+    length = float(values.float().norm())
+    # The second is about 1 in size, and is moved away from 0 so that a relative tolerance suits it.
+    return {name: length, f"{name} direction": 4 + float(values.float() @ direction) / (length or 1)}
+
+
+def _flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{name} ")
+        elif value is not None:
+            yield prefix + name, float(value)

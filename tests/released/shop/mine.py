@@ -1,0 +1,5 @@
+from conesep_lib.methods.robust import Robust
+
+
+class Mine(Robust):
+    pass
