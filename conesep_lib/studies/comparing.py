@@ -21,7 +21,11 @@ class Gap(NamedTuple):
 
     mean: float
     margin: float
-    smallest: float = SMALLEST_POINTS  # the least gap that matters
+
+    @property
+    def smallest(self) -> float:
+        """The least gap that matters."""
+        return SMALLEST_POINTS
 
     @property
     def conclusion(self) -> str:
@@ -42,6 +46,10 @@ class Gap(NamedTuple):
         return f"{self.mean:+z.{digits}f} ± {self.margin:.{digits}f}".replace("-", "−")
 
 
+class GapOfShares(Gap):
+    smallest = SMALLEST_SHARE
+
+
 def rows(table: pd.DataFrame, **wanted: Any) -> pd.DataFrame:
     """Those with these values. A tuple allows any of its own."""
     for column, value in wanted.items():
@@ -59,8 +67,8 @@ def gap(differences: pd.Series, measure: str = "score") -> Gap:
     """Student's interval, from one difference for each seed. Scores and recalls are in points, and all else shares."""
     differences = differences.dropna()
     quantile = stats.t.ppf((1 + CONFIDENCE) / 2, len(differences) - 1)
-    smallest = SMALLEST_POINTS if measure in ("score", "untrained") or "@" in measure else SMALLEST_SHARE
-    return Gap(float(differences.mean()), float(quantile * differences.sem()), smallest)
+    kind = Gap if measure in ("score", "untrained", "rsum") or "@" in measure else GapOfShares
+    return kind(float(differences.mean()), float(quantile * differences.sem()))
 
 
 def best_of(table: pd.DataFrame, labels: list[str], **wanted: Any) -> str:
