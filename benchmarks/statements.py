@@ -6,8 +6,9 @@ A comparison quotes its gap, and then an invisible comment with the expression t
 
     ConeSep scores higher than InfoNCE (+10.8 ± 1.2<!-- lead("conesep", "infonce", "wardrobe", sigma=0.8) -->).
 
-A plain mean is marked in the same way, without the ±. This command rewrites the numbers from data/results/. It then
-lists each clause whose words disagree with its gap, and each comparison of methods that has no gap.
+A plain mean is marked in the same way, without the ±. A gap that a benchmark prints, from runs that are not stored, is
+given as Gap(MEAN, MARGIN). This command rewrites the numbers from data/results/. It then lists each clause whose words
+disagree with its gap, and each comparison of methods that has no gap.
 """
 
 import re
@@ -58,7 +59,9 @@ def lead(first: str, second: str, setting: str, **which: Any) -> pd.Series:
 
 
 def gap_of(expression: str) -> Gap:
-    values = eval(expression, {"runs": runs, "lead": lead})  # from the project's own pages only
+    values = eval(expression, {"runs": runs, "lead": lead, "Gap": Gap})  # from the project's own pages only
+    if isinstance(values, Gap):
+        return values
     if values.count() < 2:
         raise ValueError(f"data/results/ has fewer than two seeds for {expression}")
     measure = re.search(r'measure="(.*?)"', expression)
