@@ -70,6 +70,7 @@ def test_the_scoring_is_explained_from_the_datasets_protocol():
         for each in (SUBSET_PROTOCOL, RECALL_PROTOCOL, kept_in)
     )
     assert "mean of R@5 and Rsubset@1" in subset and "Rsubset@k" in subset and "Rsubset" not in plain
+    assert "mean of R@1, R@10 and R@50," in plain
     assert "cannot retrieve" in plain and "can retrieve" in other and "val gallery" in other
 
 

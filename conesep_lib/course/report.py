@@ -52,13 +52,14 @@ def what_was_run(experiment: Experiment, runs: Sequence[Run]) -> str:
 
 def how_it_is_scored(experiment: Experiment) -> str:
     dataset, protocol = experiment.dataset, experiment.dataset.protocol
+    averaged = " and ".join(", ".join(protocol.score_of).rsplit(", ", 1))
     sentences = [
         f"After the last epoch, we ran {dataset.counts['queries']:,} queries that were not trained on, with "
         f"{dataset.counts['gallery']:,} images to search.",
         "R@k is the percentage of queries whose target is among the first k results.",
         "Rsubset@k ranks only a few look-alikes of the reference, so the text must decide."
         * bool(protocol.subset_recall_at),
-        f"The score is the mean of {' and '.join(protocol.score_of)}, and higher is better.",
+        f"The score is the mean of {averaged}, and higher is better.",
         f"A query {'cannot' if protocol.exclude_reference else 'can'} retrieve its own reference image.",
         f"About this evaluation: {protocol.note}." * bool(protocol.note),
     ]
