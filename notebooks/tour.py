@@ -58,9 +58,10 @@ from conesep_lib import Config, prepare
 from conesep_lib.course.plots import btu_plots, overview, tour_plots
 from conesep_lib.course.plots.style import show
 
+# %% slideshow={"slide_type": "subslide"}
 show(overview.method_figure(), "tour_method")
 
-# %% [markdown] slideshow={"slide_type": "subslide"}
+# %% [markdown]
 # The figure is the map of this tour. A small network, the **composer**, turns each triplet into vectors, and ConeSep
 # adds three ideas to the way that network is trained.
 #
@@ -119,11 +120,11 @@ texts = standardise(features.texts, training_texts, [384])  # [texts, 384]
 # noise of their own and keep a record of it.
 #
 # Choose a share $\sigma$ of the $N$ triplets at random, and cut them into three groups. Shuffle the references within
-# the first group, the texts within the second and the targets within the third. If $r_0, \dots, r_{n-1}$ are the rows of
+# the first group, the texts within the second and the targets within the third. If $i_0, \dots, i_{n-1}$ are the rows of
 # the group for column $c$, each row takes that column from the row before it:
 #
 # $$
-# \text{noisy}[r_k, c] = \text{clean}[r_{(k-1) \bmod n}, c]
+# \text{noisy}[i_k, c] = \text{clean}[i_{(k-1) \bmod n}, c]
 # $$
 
 # %%
@@ -131,6 +132,7 @@ SIGMA, SEED = 0.5, 0
 
 
 def add_noise(clean, sigma):  # [N, 3]: reference, text, target
+    assert 0 <= sigma <= 1, "SIGMA is a share of the triplets: choose a number from 0 to 1."
     chosen = torch.randperm(len(clean))[: round(sigma * len(clean))]
     noisy = clean.clone()
     for column, rows in enumerate(chosen.tensor_split(3)):
@@ -145,8 +147,9 @@ is_wrong = (triplets != dataset.train).any(dim=1)  # [N], for our plots only: no
 show(tour_plots.noise_figure(dataset, triplets), "tour_noise")
 
 # %% [markdown]
-# A wrong text is the hardest kind to notice. The two images still look alike, so a model can get from the reference to
-# the target without reading the text at all. The paper calls this **hard noise**.
+# In a clean triplet, the two images look alike, so a wrong image is easy to spot. A wrong text is harder. The two images
+# still look alike, so a model can get from the reference to the target without reading the text at all. The paper calls
+# a wrong text between two similar images **hard noise**.
 
 # %% [markdown] slideshow={"slide_type": "slide"}
 # ## 3. The composer: the network that we train
@@ -296,8 +299,8 @@ print("fidelity:", toy_fidelity.cpu(), " clean:", toy_clean.tolist())
 
 # %% [markdown]
 # GFQ keeps the first two triplets. Note that $\omega$ is a setting, not an estimate: half of each batch is called noisy
-# however much of it is really wrong. Fidelity only ranks the triplets, so the boundary matters only where it creates
-# ties. We will come back to this batch in section 8.
+# however much of it is really wrong. GFQ uses the fidelities only to put the triplets in order, so the boundary
+# matters only where the clamp makes several triplets tie. We will come back to this batch in section 8.
 
 # %% [markdown] slideshow={"slide_type": "slide"}
 # ## 6. NBL: a robust loss, and an anchor for each query
@@ -319,8 +322,8 @@ def robust_loss(S):
 
 
 # %% [markdown]
-# Each row of $p$ sums to 1, so pushing the others down still raises $p_{ii}$. But the pull on a given target now fades
-# as $p_{ii}$ nears 0, so the model can leave a triplet that it disbelieves unlearned.
+# Each row of $p$ sums to 1, so pushing the others down still raises $p_{ii}$. But the pull towards the given target now
+# fades as $p_{ii}$ nears 0. If a triplet contradicts what the model has learned, the model is free to ignore it.
 
 # %% [markdown] slideshow={"slide_type": "subslide"}
 # The other two losses shape the anchors. Later we will want to move a distrusted query away from its given target.
@@ -365,8 +368,8 @@ def intra_loss(Fc, Fneg):
 # $1/m$ of it. Moving mass from source $i$ to destination $j$ costs $C_{ij}$, and some routes are forbidden. A **plan**
 # $P$ says how much mass takes each route, and **optimal transport** looks for the cheapest plan.
 #
-# We also reward the plan's entropy $H(P)$, with a small weight $\varepsilon$. That spreads the mass over routes of
-# similar cost, and it makes the problem quick to solve:
+# We also reward the plan's entropy, $H(P) = -\sum_{i, j} P_{ij} \log P_{ij}$, with a small weight $\varepsilon$. That
+# spreads the mass over routes of similar cost, and it makes the problem quick to solve:
 #
 # $$
 # P = \arg\min_P \sum_{i, j} P_{ij} C_{ij} - \varepsilon H(P),
@@ -451,7 +454,7 @@ toy_forbidden = hard_labels(~toy_clean)
 toy_plan, toy_Y = sinkhorn(1 - toy_Z, toy_forbidden), soft_labels(toy_Z, toy_clean)
 show(btu_plots.labels_figure(toy_Z, toy_forbidden, toy_plan, toy_Y, toy_clean), "tour_labels")
 
-# %% [markdown] slideshow={"slide_type": "subslide"}
+# %% [markdown]
 # Read the soft labels row by row. The two clean queries put most of their weight on their own targets. The two noisy
 # queries put none there. The third query resembles the fourth target, and the plan sends part of its weight to that
 # target, which no hard label could do. Every destination must receive the same mass, so half of the whole plan goes to
@@ -488,7 +491,7 @@ def unlearning_loss(Z, clean):
 # loss replaces the inter loss:
 #
 # $$
-# L = L_{\text{robust}} + \zeta L_{\text{intra}} +
+# L_{\text{ConeSep}} = L_{\text{robust}} + \zeta L_{\text{intra}} +
 # \begin{cases} \nu L_{\text{inter}} & \text{during the warm-up} \\ \kappa L_{\text{ul}} & \text{after it} \end{cases}
 # $$
 
@@ -621,7 +624,7 @@ infonce, infonce_recalls = train(infonce_loss)
 print(f"ConeSep's R@5 minus InfoNCE's: {conesep_recalls[-1] - infonce_recalls[-1]:+.1f} points, from one seed.")
 show(tour_plots.recall_figure({"ConeSep": conesep_recalls, "InfoNCE": infonce_recalls}, SIGMA), "tour_recall")
 
-# %% [markdown] slideshow={"slide_type": "subslide"}
+# %% [markdown]
 # InfoNCE starts faster, but its recall stops rising about halfway through training. ConeSep keeps improving, and ends
 # more than 15 points higher. This is one seed: another `SEED` gives other noise, other starting weights and a somewhat
 # different gap. Section 13 adds error bars.
