@@ -9,7 +9,7 @@ TEST := CONESEP_STRICT=1 OMP_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS)
 .PHONY: run test quick lint lab site figures results bench gpu
 
 run: $(READY)  ## the main job
-	$(BIN)/papermill notebooks/04_train.ipynb out.ipynb -p sigma 0.8
+	$(BIN)/papermill notebooks/04_train.ipynb out.ipynb -p sigma 0.8 --no-progress-bar
 
 test: lint  ## lint, types, every lesson and all the tests
 	runs=$$(mktemp -d) && trap 'rm -rf "$$runs"' EXIT && CONESEP_RUNS=$$runs CUDA_VISIBLE_DEVICES= \

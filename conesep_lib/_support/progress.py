@@ -16,14 +16,14 @@ def progress_bar(total: int, label: str, *, done: int = 0, unit: str = "it", sho
 def notice(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
     if _in_kernel():
-        _write_to_terminal(message + "\n")
+        write_to_terminal(message + "\n")
 
 
 def _in_kernel() -> bool:
     return type(sys.stderr).__module__.startswith("ipykernel")
 
 
-def _write_to_terminal(text: str) -> None:
+def write_to_terminal(text: str) -> None:
     try:
         terminal = sys.stderr.fileno()  # a kernel that captures descriptor 2 keeps the original here
     except io.UnsupportedOperation:
@@ -42,7 +42,7 @@ class _NotebookLine:
         self.handle: Any = display({"text/plain": ""}, raw=True, display_id=True)
 
     def write(self, text: str) -> None:
-        _write_to_terminal(text)
+        write_to_terminal(text)
         if text.strip() and self.handle:
             self.handle.update({"text/plain": text.strip()}, raw=True)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pandas as pd
 from IPython.display import display
 
-from conesep_lib._support.progress import _write_to_terminal
+from conesep_lib._support.progress import write_to_terminal
 from conesep_lib.backbones.families import NO_BACKBONE
 from conesep_lib.experiment import Experiment
 from conesep_lib.runs.opened import Run
@@ -149,4 +149,4 @@ def tell_terminal(experiment: Experiment, runs: Sequence[Run]) -> None:
     """The scores and the paths, for the terminal that runs papermill, which shows no cell's output."""
     paths = [f"{run.config.method} is saved in {run.path.resolve()}" for run in runs]
     lines = [scores_table(experiment, runs).to_string(), "", result(experiment, runs), "", *paths]
-    _write_to_terminal("\n\n" + "\n".join(lines) + "\n")  # on a new line, since papermill's bar holds the present one
+    write_to_terminal("\n\n" + "\n".join(lines) + "\n")  # on a new line, since papermill's bar holds the present one
