@@ -551,8 +551,8 @@ hard_trainer = experiment.trainer(TrainingSet(features, hard))
 hard_losses = torch.stack([train_and_measure(hard_trainer) for _ in range(max(5, EARLY))])
 hard_aurocs = [auroc(losses, hard_record, "text") for losses in hard_losses]
 print(f"AUROC for wrong texts after epoch {EARLY}")
-print(f"  under mixed noise: {early['text']:.2f}")
-print(f"  under hard noise:  {hard_aurocs[EARLY - 1]:.2f} ({hard_aurocs[EARLY - 1] - early['text']:+.2f})")
+print(f"  under mixed noise: {early['text']:.3f}")
+print(f"  under hard noise:  {hard_aurocs[EARLY - 1]:.3f} ({hard_aurocs[EARLY - 1] - early['text']:+.3f})")
 
 show(
     noise_plots.small_loss_figure(
@@ -658,13 +658,13 @@ with finding("stays far below the loss of a blind guess"):
 # %% tags=["nbval-ignore-output"]
 by_loss, by_gain = hard_aurocs[-1], auroc(-gain, hard_record, "text")  # minus, because a large gain suggests clean
 print(f"Hard noise, after epoch {len(hard_losses)}")
-print(f"  AUROC of the loss: {by_loss:.2f}")
-print(f"  AUROC of the gain: {by_gain:.2f} ({by_gain - by_loss:+.2f})")
+print(f"  AUROC of the loss: {by_loss:.3f}")
+print(f"  AUROC of the gain: {by_gain:.3f} ({by_gain - by_loss:+.3f})")
 
 mixed_gain = blanked_losses(mixed_trainer) - mixed_losses[-1]
 blind_spot = min(auroc(-mixed_gain, mixed_record, kind) for kind in noise.KINDS[1:])
 print(f"Mixed noise, after epoch {len(mixed_losses)}")
-print(f"  AUROC of the gain, for the kind of noise that it finds least well: {blind_spot:.2f}")
+print(f"  AUROC of the gain, for the kind of noise that it finds least well: {blind_spot:.3f}")
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below

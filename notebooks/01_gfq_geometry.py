@@ -417,10 +417,10 @@ with finding("the chance level lies well below zero"):
     assert learned["a query and a target"].mean() < -0.15
 
 # %% [markdown]
-# They do. Although our composer subtracts the mean from its inputs, training has produced new cones: unrelated queries
-# resemble each other, and so do unrelated targets. The blue histogram shows the similarity between a query and an
-# unrelated target. The two cones point away from each other, so the chance level lies well *below* zero. For this
-# model, the similarity of 0.2 from our opening question is far above chance.
+# The queries and the targets do form cones. Although our composer subtracts the mean from its inputs, training has
+# produced new cones: unrelated queries resemble each other, and so do unrelated targets. The blue histogram shows the
+# similarity between a query and an unrelated target. The two cones point away from each other, so the chance level lies
+# well *below* zero. For this model, the similarity of 0.2 from our opening question is far above chance.
 #
 # A contrastive loss does nothing to keep the chance level at zero. The loss applies a softmax to each row of $S$, and a
 # softmax does not change when we add a constant to the whole row.
@@ -476,7 +476,7 @@ def retention(kept, clean=clean):
 # %% [markdown]
 # We now try each of the four samplers with five values of $K$, under both rules.
 
-# %%
+# %% tags=["nbval-ignore-output"]
 random_triplets = {sampler: embed_random_triplets(model, sampler) for sampler in (*gfq.NOISE_SAMPLERS, "empirical")}
 by_setting = {}
 for sampler, pair in random_triplets.items():
@@ -494,6 +494,11 @@ study = pd.DataFrame(by_setting).T
 
 level = boundary(*random_triplets["gaussian"]).item()  # the Gaussian boundary, from many samples
 assert abs(level - trainer.method.boundary(model, everything, 1024)) < 0.03  # the training loop finds the same
+
+gaussian_gap = 100 * (study.loc["gaussian", 4] - study.loc["empirical", 4])
+print("The Gaussian sampler minus the empirical sampler at K = 4, in percentage points:")
+for measure in ("share purity", "threshold purity", "threshold retention"):
+    print(f"  {measure}: {gaussian_gap[measure]:+.1f}")
 
 show(
     plots.sampler_study(
@@ -666,9 +671,9 @@ print(f"The mixture keeps {(clean_probability(toy_losses) > 0.5).sum()} of the {
 #
 # For each kind of noise we need a ConeSep model and a model that is trained with the small-loss mixture. After its
 # warm-up, the second model fits the mixture at the start of every epoch, and trains on the triplets that the mixture
-# keeps. Both models train with the same noise-tolerant version of the contrastive loss, which comes from a method
-# called RCL. That loss pushes a query away from the *other* targets of the batch, instead of pulling it towards its
-# labelled target. Lesson 02 derives it; the details do not matter here.
+# keeps. The main loss of both models is the same: a noise-tolerant version of the contrastive loss, which comes from an
+# earlier method called RCL. That loss pushes a query away from the *other* targets of the batch, instead of pulling it
+# towards its labelled target. Lesson 02 derives it; the details do not matter here.
 #
 # A smaller set is easier to keep pure, so a fair comparison must also look at how many triplets each method keeps. We
 # therefore add a control, the *lowest-loss half*: the half of each batch that has the lowest losses under the
@@ -814,8 +819,8 @@ def rescaled_fidelity(similarity, level):
 assert rescaled_fidelity(torch.tensor([0.2, 0.4, 0.7]), 0.1)[-1] == 0  # the best triplet gets the worst fidelity
 
 rescaled = select(similarity, random_triplets["gaussian"], score=rescaled_fidelity)
-print(f"Purity with our fidelity:      {pure['mixed']['GFQ, share']:.2f}")
-print(f"Purity with rescaled fidelity: {purity(rescaled):.2f} ({purity(rescaled) - pure['mixed']['GFQ, share']:+.2f})")
+print(f"Purity with our fidelity:      {pure['mixed']['GFQ, share']:.3f}")
+print(f"Purity with rescaled fidelity: {purity(rescaled):.3f} ({purity(rescaled) - pure['mixed']['GFQ, share']:+.3f})")
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
@@ -834,7 +839,7 @@ with finding("loses some purity"):
 # each copy, and for both the Gaussian and the empirical sampler, we measure three things: where the boundary lies, what
 # share of the clean triplets get a fidelity of 0, and the purity under the share rule.
 
-# %%
+# %% tags=["nbval-ignore-output"]
 by_epoch = []
 for snapshot in snapshots:
     matching = torch.mul(*embed(snapshot, experiment.data.triplets)).sum(1)
@@ -853,6 +858,8 @@ history = pd.DataFrame(by_epoch)
 
 warmup = experiment.config.warmup_epochs
 early, warmed_up = history.iloc[1], history.iloc[warmup:]
+early_gap = 100 * (early["empirical purity"] - early["gaussian purity"])
+print(f"Purity after one epoch, empirical boundary minus Gaussian boundary: {early_gap:+.1f} points")
 
 show(
     plots.boundary_by_epoch(

@@ -435,8 +435,9 @@ with finding("scores more than 5 points below the model with neither"):
 # way to a low loss is to put the anchor in the middle of all the targets, and to accept the penalty from that one term.
 #
 # Training the anchor also has a cost. On this one seed, the model with both losses scores more than 5 points below the
-# model with neither. We should not judge the method by this, because nothing makes use of the anchor during the
-# warm-up. In complete training runs of a far larger model, the paper finds that removing either loss lowers the score.
+# model with neither (the exact differences are printed above the figure). We should not judge the method by this,
+# because nothing makes use of the anchor during the warm-up. In complete training runs of a far larger model, the paper
+# finds that removing either loss lowers the score.
 #
 # ## 5. Is the anchor orthogonal to the query?
 #

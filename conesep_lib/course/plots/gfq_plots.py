@@ -55,9 +55,9 @@ def fidelity_and_rules(
     for row, ((rule, mask), colour, marker) in enumerate(zip(kept.items(), (BLUE, AMBER), "oD", strict=True)):
         height = 0.31 - 0.03 * row
         right.scatter(places[mask], torch.full((int(mask.sum()),), height), color=colour, marker=marker)
-        right.text(0.2, height, f"{rule} rule keeps", color=INK, va="center", fontsize=9)
+        right.text(-0.7, height, f"{rule} rule keeps", color=INK, va="center", fontsize=9)
     right.set(title="A made-up batch of ten, ω = 0.5", xlabel="triplet, in order of similarity", ylabel="fidelity")
-    right.set(xticks=places.tolist(), yticks=np.arange(0, 0.26, 0.05), xlim=(0, None), ylim=(0, 0.33))
+    right.set(xticks=places.tolist(), yticks=np.arange(0, 0.26, 0.05), xlim=(-0.9, None), ylim=(0, 0.33))
     return figure
 
 
