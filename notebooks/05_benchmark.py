@@ -18,11 +18,12 @@
 # # 05 · The evidence: which of the paper's claims hold?
 #
 # **The question.** The ConeSep paper reports one training run for each number in its tables, and its lead over the nearest
-# rival is about one point. Would that lead survive another random seed, or another backbone? Does each part of the method do
-# what the paper says it does? In this lesson we repeat the paper's experiments several times over, and add controls.
+# rival is about one point. Would that lead survive another random seed, or another pretrained model? Does each part of the method do
+# what the paper says it does? In this lesson we repeat the paper's experiments with several seeds. We also add **controls**, which are
+# runs made only to test an explanation.
 #
-# **You will be able to** put an interval on the difference between two methods and say what it shows, read an ablation
-# without being misled by it, and design a control that tests an explanation.
+# **You will be able to** put an interval on the difference between two methods and say what it shows, and design a control. You will
+# also be able to read an **ablation**, a run with one part of a method removed, without being misled by it.
 #
 # **It assumes** lessons 00 to 04, and that you know what a standard deviation is. **It takes** about 40 minutes to read and
 # about a minute to run. Most figures are drawn from stored tables of runs, which took hours to compute.
@@ -33,8 +34,8 @@
 # say otherwise, and the paper's own tables are in `docs/paper.md`.
 #
 # On a first reading, skip the next cell. It holds the parameters for running the experiments yourself, which section 8
-# explains. If you change a value, any cell that would use results made with the old value prints an "Out of date" note, which
-# names the cells to run again.
+# explains. If you change a value later, some results will still come from the old value. A cell that needs such a result prints an
+# "Out of date" note, which names the cells to run again.
 
 # %% tags=["parameters"]
 studies = "none"  # to redo; all, or some of main, ablations, sweeps, btu, dropout, plus, aligned and start
@@ -95,10 +96,13 @@ show_links("results", "method", "paper", "glossary")
 #
 # ### What is trained, and on what
 #
-# Every method trains the same **composer**: the small network that turns a reference image and a text into a query. The
-# composer reads features from a **backbone**, a pretrained encoder that stays frozen. A run's **score** is the mean of its
-# dataset's recalls after the last epoch, in percent, so a **point** is one percentage point of recall. We use three
-# **settings**, each a dataset with a backbone.
+# Every method trains the same **composer**: the small network that turns a reference image and a text into a **query**, the vector
+# that we search with. The composer reads features from a **backbone**, a pretrained encoder that stays frozen.
+#
+# A **recall** is the percentage of queries whose target is among the first k results. Each dataset uses a few recalls, and a run's
+# **score** is their mean after the last epoch. So a **point** is one percentage point of recall.
+#
+# We use three **settings**, each a dataset with a backbone.
 #
 # | setting | dataset | backbone |
 # | --- | --- | --- |
@@ -108,16 +112,19 @@ show_links("results", "method", "paper", "glossary")
 #
 # Before training, we make a share σ of the training triplets wrong, in one of three ways. The noise is mixed unless we say otherwise.
 #
-# - **Mixed noise** shuffles references, texts and targets in equal numbers.
-# - **Hard noise** shuffles only texts, and only among the triplets whose two images look most alike.
+# - **Mixed noise** gives a triplet one part from another triplet. That part is the reference in a third of the wrong triplets, the
+#   text in another third, and the target in the rest.
+# - **Hard noise** picks the triplets whose reference and target look most alike, and shuffles their texts. It is hard to detect
+#   because the two images still match.
 # - **Realistic noise** imitates the mistakes that people make: one wrong word, the two images exchanged, a look-alike as the
 #   target, or a text that says nothing.
 #
 # ### Equal tuning
 #
 # A comparison is fair only if both sides were prepared equally well. So each method gets three tries at its learning rate, at
-# each of σ = 0.2, 0.5 and 0.8. We score these tries on *training* triplets that were held out, and that are as noisy as the rest.
-# If we chose by the evaluation score, every method would be flattered by its luckiest try. Exercise 2 measures by how much.
+# each of σ = 0.2, 0.5 and 0.8. For these tries we set aside a part of the training set, train on the rest, and score on the part set
+# aside. These **held-out** triplets are as noisy as the rest. If we chose the learning rate by the evaluation score, every method would
+# be flattered by its luckiest try. Exercise 2 measures by how much.
 #
 # ### The paired interval
 #
@@ -155,10 +162,14 @@ def interval(differences):
 #
 # "Noise" in "within noise" is the variation from seed to seed, and has nothing to do with wrong triplets.
 #
-# Some measures run from 0 to 1, and for those the limit of a trivial gap is 0.02. One such measure is the **AUROC**: the
-# chance that a method trusts a random clean triplet over a random wrong one. Guessing gives an AUROC of 0.5.
+# Some measures run from 0 to 1, and for those the limit of a trivial gap is 0.02. One such measure is the **AUROC**, which says how
+# well a method finds the wrong triplets. After training, each method ranks the training triplets from most to least trusted. A method
+# with no ranking of its own uses the cosine between each query and its target. Now pick one clean triplet and one wrong triplet at random.
+# The AUROC is the chance that the clean one is the more trusted. Guessing gives 0.5, and a perfect ranking gives 1.
 #
-# Let us write the rule, and apply it to four comparisons at σ = 0.5. `by_seed` looks up a method's stored results, one for each seed.
+# Let us write the rule, and apply it to four comparisons at σ = 0.5. Three of them compare ConeSep's score with that of another method:
+# ordinary training (`infonce`), the paper's main rival (`tme`), and ConeSep's main loss used alone (`robust`). The fourth compares ConeSep's
+# AUROC with guessing. `by_seed` looks up a method's stored results, one for each seed.
 
 
 # %%
@@ -196,19 +207,19 @@ for name, measure, differences in examples:
 #
 # ## 2. The main results: ConeSep against its rivals
 #
-# These are the methods that we compare. A **control** is not a method to use. It is there to test an explanation.
+# These are the methods that we compare. The last two are controls, so they are not meant for use.
 #
 # | name | what it does |
 # | --- | --- |
 # | `infonce` | ordinary contrastive training with the InfoNCE loss, which trusts every triplet |
-# | `sprc` | SPRC: InfoNCE, plus a second query in which a learned vector replaces the reference |
-# | `robust` | trains with the loss $L_{robust}$ of lesson 02 and nothing else. All the methods in the later rows use this loss too |
+# | `sprc` | SPRC: InfoNCE, plus a second query that must find the target without seeing the reference |
+# | `robust` | trains only with the loss $L_{robust}$ of lesson 02, which pushes each query away from the other triplets' targets. All the methods in the later rows use this loss too |
 # | `small_loss` | trains only on the triplets whose loss is small, since those are likely to be clean (lesson 00) |
-# | `tme` | TME: `small_loss`, plus queries in which learned vectors replace the text or the reference |
-# | `habit` | HABIT: weights each triplet by mutual information, and keeps similarities close to those of the last epoch |
-# | `intent` | INTENT: adds a loss that weighs each given target against its strongest competitor |
+# | `tme` | TME: `small_loss`, plus two extra queries. One leaves out the text, and the other leaves out the reference |
+# | `habit` | HABIT: weights each triplet by a measure of how much its query tells us about its target. It also keeps the model's similarities close to those of the previous epoch |
+# | `intent` | INTENT: adds a loss that compares a query's own target with the best-matching other target in the batch |
 # | `conesep` | ConeSep as the paper describes it |
-# | `conesep_release` | ConeSep as near to the authors' code as our composer allows |
+# | `conesep_release` | ConeSep as the authors' code computes it, as far as our composer allows. Their code differs from the paper's description, and `docs/paper.md` says how |
 # | `conesep_plus` | **this project's own extension**, which lesson 08 builds. We designed it on these two datasets, which gives it an advantage |
 # | `conesep_random` | a control: ConeSep, except that a *random* half of each batch is called noisy |
 # | `oracle` | a control: it is told which triplets are clean, and trains on those alone |
@@ -217,9 +228,10 @@ for name, measure, differences in examples:
 # We ran SPRC only with SigLIP.
 #
 # The figure has a row for each setting, and a column for each kind and amount of noise. Each tick is one seed, each dot is
-# their mean, and each panel has its own scale. For
-# reference, the table under the figure gives the scores of two composers that see only the image, or only the text. Each
-# of its entries is a mean ± a standard deviation over the seeds.
+# their mean, and each panel has its own scale.
+#
+# The table under the figure gives the scores of two composers that see only the reference image, or only the text. It shows how far a
+# model can get without combining the two. Each of its entries is a mean ± a standard deviation over the seeds.
 
 # %%
 show(plots.main_figure(tables["main"], "The score of every method after the last epoch, in three settings"), "05_main")
@@ -243,26 +255,34 @@ print(pd.concat(half_blind).to_string())
 #
 # ### Is all of ConeSep needed for that?
 #
-# ConeSep adds three ideas to $L_{robust}$: Geometric Fidelity Quantization (GFQ) splits each batch into a clean and a noisy
-# half, Negative Boundary Learning (NBL) gives each query an **anchor**, a second vector that stands for what the query does not
-# want, and Boundary-based Targeted Unlearning (BTU) sends the noisy queries to their anchors. To see what the three add, we
-# compare ConeSep with `robust`, which has none of them. We stay at σ = 0.8.
+# ConeSep adds three ideas to $L_{robust}$.
+#
+# 1. Geometric Fidelity Quantization (GFQ) splits each batch into a clean half and a noisy half. This split is the **partition**.
+# 2. Negative Boundary Learning (NBL) gives each query an **anchor**, a second vector that stands for what the query does not want.
+# 3. Boundary-based Targeted Unlearning (BTU) moves the queries of the noisy half towards their anchors.
+#
+# To see what the three add, we compare ConeSep with `robust`, which has none of them. We stay at σ = 0.8.
 #
 # - **On wardrobe**, `robust` scores 44.3<!-- runs("robust", "wardrobe", sigma=0.8) -->, and ConeSep's gap to it is within noise (−1.6 ± 3.1<!-- lead("conesep", "robust", "wardrobe", sigma=0.8) -->).
 # - **On Shoes with `small`**, `robust` scores 30.3<!-- runs("robust", "shoes", sigma=0.8) -->, and ConeSep is higher (+2.5 ± 1.5<!-- lead("conesep", "robust", "shoes", sigma=0.8) -->).
 # - **On Shoes with SigLIP**, `robust` scores 48.6<!-- runs("robust", "siglip", sigma=0.8) -->, and ConeSep is lower (−1.5 ± 1.2<!-- lead("conesep", "robust", "siglip", sigma=0.8) -->).
 #
-# The three ideas pay off in one setting out of three. On wardrobe, the large gain that we saw needs only $L_{robust}$.
+# So at σ = 0.8, the three ideas pay off only on Shoes with `small`. Even there, the benefit needs heavy noise.
+# At σ = 0.2, ConeSep scores lower than `robust` in that setting (−2.2 ± 1.0<!-- lead("conesep", "robust", "shoes", sigma=0.2) -->).
+#
+# On wardrobe, ConeSep's large gain over InfoNCE needs only $L_{robust}$.
 # That loss alone already scores much higher than InfoNCE (+12.5 ± 1.8<!-- lead("robust", "infonce", "wardrobe", sigma=0.8) -->).
 #
 # ### Does it matter which half GFQ calls noisy?
 #
-# The control `conesep_random` answers this question, because it replaces GFQ's choice with a coin toss.
+# The control `conesep_random` answers this question, because it replaces GFQ's choice with a coin toss. We compare ConeSep with this
+# control, and average the gap over σ = 0.2, 0.5 and 0.8.
 #
-# - **On wardrobe** at σ = 0.2, the gap between ConeSep and the control is within noise (+3.0 ± 4.2<!-- lead("conesep", "conesep_random", "wardrobe", sigma=0.2) -->).
+# - **On wardrobe**, the average gap is within noise (+0.5 ± 1.8<!-- lead("conesep", "conesep_random", "wardrobe", sigma=(0.2, 0.5, 0.8)) -->).
+#   At σ = 0.2 alone, it is also within noise (+3.0 ± 4.2<!-- lead("conesep", "conesep_random", "wardrobe", sigma=0.2) -->).
 #   At σ = 0.8 the control scores 44.8<!-- runs("conesep_random", "wardrobe", sigma=0.8) -->, and ConeSep is lower (−2.1 ± 1.2<!-- lead("conesep", "conesep_random", "wardrobe", sigma=0.8) -->).
-# - **On Shoes with `small`**, averaged over σ = 0.2, 0.5 and 0.8, ConeSep is lower than the control (−0.8 ± 0.1<!-- lead("conesep", "conesep_random", "shoes", sigma=(0.2, 0.5, 0.8)) -->).
-# - **On Shoes with SigLIP**, the same average is within noise (−0.2 ± 0.9<!-- lead("conesep", "conesep_random", "siglip", sigma=(0.2, 0.5, 0.8)) -->).
+# - **On Shoes with `small`**, ConeSep is lower than the control on average (−0.8 ± 0.1<!-- lead("conesep", "conesep_random", "shoes", sigma=(0.2, 0.5, 0.8)) -->).
+# - **On Shoes with SigLIP**, the average gap is within noise (−0.2 ± 0.9<!-- lead("conesep", "conesep_random", "siglip", sigma=(0.2, 0.5, 0.8)) -->).
 #
 # Under mixed noise, then, we find no evidence that GFQ's choice adds to the score. That is a surprise, and section 6 asks how
 # unlearning can work when the choice is random.
@@ -272,7 +292,8 @@ print(pd.concat(half_blind).to_string())
 # ConeSep calls half of every batch noisy, even when no triplet is wrong. At σ = 0 it scores lower than InfoNCE on wardrobe (−2.4 ± 1.0<!-- lead("conesep", "infonce", "wardrobe", sigma=0) -->),
 # lower on Shoes with `small` (−2.9 ± 0.2<!-- lead("conesep", "infonce", "shoes", sigma=0) -->),
 # and lower with SigLIP (−2.1 ± 0.2<!-- lead("conesep", "infonce", "siglip", sigma=0) -->).
-# The version that follows the authors' code shows no such price.
+#
+# `conesep_release`, which follows the authors' code, shows no such drop on clean data.
 # Its gap to InfoNCE is within noise on wardrobe (−0.2 ± 0.7<!-- lead("conesep_release", "infonce", "wardrobe", sigma=0) -->),
 # within noise on Shoes with `small` (+0.1 ± 1.5<!-- lead("conesep_release", "infonce", "shoes", sigma=0) -->),
 # and within noise with SigLIP (−0.3 ± 0.5<!-- lead("conesep_release", "infonce", "siglip", sigma=0) -->).
@@ -285,8 +306,10 @@ print(pd.concat(half_blind).to_string())
 # and lower with SigLIP (−3.1 ± 1.4<!-- lead("conesep", "tme", "siglip", noise="hard") -->).
 #
 # Shoes with `small` shows why this noise is hard. A triplet with a wrong text still holds a true pair of very similar images, so
-# its query lands close to its target. GFQ takes that closeness for a sign of a clean triplet, and its AUROC is only
-# 0.26<!-- runs("conesep", "shoes", measure="auroc", noise="hard") -->: it tends to rank the wrong triplets first. The pair of images is also worth learning from.
+# its query lands close to its target. GFQ takes that closeness for a sign of a clean triplet. Its AUROC is only
+# 0.26<!-- runs("conesep", "shoes", measure="auroc", noise="hard") -->, which is under the 0.5 of guessing: GFQ tends to trust the wrong triplets more than the clean ones.
+#
+# In this setting, dropping the wrong triplets does not solve the problem either, because a model can still learn from their true pairs of images.
 # InfoNCE, which keeps the wrong triplets, scores higher than the oracle, which drops them (+4.1 ± 0.6<!-- lead("infonce", "oracle", "shoes", noise="hard") -->).
 #
 # ### Explore the results
@@ -314,18 +337,23 @@ explore(
 #
 # ### Is it the features, or the composer's starting point?
 #
-# Moving from `small` to SigLIP changes two things at once. The features are different. And since SigLIP puts images and texts
-# in one space, adding the reference's vector to the text's gives a query that works before any training. To separate the two
-# effects, we keep SigLIP's features and σ = 0.8, and change only the composer. We tune the learning rates again for each composer.
+# Moving from `small` to SigLIP changes two things at once. First, the features are different. Second, the composer has a good starting
+# point. SigLIP puts images and texts in one space, so adding the reference's vector to the text's gives a query that works before any training.
+#
+# To separate the two effects, we keep SigLIP's features and σ = 0.8, and change only the composer. We try three composers, and tune the
+# learning rates again for each.
 #
 # | composer | its query before training | its score before training |
 # | --- | --- | --- |
-# | **our usual one** for SigLIP, which learns only small corrections | reference + 3 × text, after subtracting the mean image and the mean text | 45.1<!-- runs("infonce", "siglip", study="start", measure="untrained") --> |
+# | **our usual one** for SigLIP, which learns only small corrections to its starting query | reference + 3 × text, where each vector has had the mean of its kind (image or text) subtracted | 45.1<!-- runs("infonce", "siglip", study="start", measure="untrained") --> |
 # | **from the plain sum**: a larger network, free to move far from its start | reference + text | 32.3<!-- runs("infonce, from the plain sum", "siglip", study="start", measure="untrained") --> |
 # | **from scratch**: the network that we use with `small` | random | 5.7<!-- runs("infonce, from scratch", "siglip", study="start", measure="untrained") --> |
 #
 # We also measure memorisation. A wrong triplet counts as **memorised** if, after training, its query ranks its given target first
-# among the targets of a batch. This count errs on the high side, since a triplet with a wrong reference may find its target by its text alone.
+# among the targets of a batch. This overstates memorisation, because a triplet with a wrong reference still has a true text. The
+# text alone may find the target, with nothing memorised.
+#
+# In the figure, the four rows that give only a method's name use our usual composer.
 
 # %%
 show(
@@ -341,8 +369,8 @@ show(
 # %% [markdown]
 # **From the plain sum** is the case most like the paper's: a pretrained start, and a network that can fit anything.
 # InfoNCE memorises a share of 0.79<!-- runs("infonce, from the plain sum", "siglip", study="start", measure="memorised") --> of the wrong triplets.
-# ConeSep memorises far fewer (−0.575 ± 0.007<!-- lead("conesep, from the plain sum", "infonce, from the plain sum", "siglip", study="start", measure="memorised") -->), as it is meant to.
-# Does that show in the score? ConeSep scores 42.9<!-- runs("conesep, from the plain sum", "siglip", study="start") -->.
+# ConeSep memorises a share of only 0.22<!-- runs("conesep, from the plain sum", "siglip", study="start", measure="memorised") -->, which is far lower (−0.575 ± 0.007<!-- lead("conesep, from the plain sum", "infonce, from the plain sum", "siglip", study="start", measure="memorised") -->).
+# So ConeSep limits memorisation, as it is meant to. It scores 42.9<!-- runs("conesep, from the plain sum", "siglip", study="start") -->, and we compare that with the other three methods on this composer.
 #
 # - InfoNCE scores 40.3<!-- runs("infonce, from the plain sum", "siglip", study="start") -->, and ConeSep's gap to it is within noise (+2.7 ± 3.0<!-- lead("conesep, from the plain sum", "infonce, from the plain sum", "siglip", study="start") -->).
 # - TME scores 41.8<!-- runs("tme, from the plain sum", "siglip", study="start") -->, and ConeSep's gap to it is within noise (+1.2 ± 1.5<!-- lead("conesep, from the plain sum", "tme, from the plain sum", "siglip", study="start") -->).
@@ -350,19 +378,19 @@ show(
 #
 # **From scratch**, on the very same features, InfoNCE scores 33.7<!-- runs("infonce, from scratch", "siglip", study="start") --> and ConeSep
 # 28.3<!-- runs("conesep, from scratch", "siglip", study="start") -->, which is lower (−5.4 ± 1.0<!-- lead("conesep, from scratch", "infonce, from scratch", "siglip", study="start") -->).
-# So the features alone do not decide how ConeSep fares. A likely reason is that ConeSep labels triplets by the model's own
-# opinion, which is worth little in a short run from random weights.
+# A likely reason is that ConeSep judges triplets by the model's own similarities, which are worth little in a short run from random weights.
 #
 # **With our usual composer**, even InfoNCE memorises a share of only 0.27<!-- runs("infonce", "siglip", study="start", measure="memorised") -->, so ConeSep has little to prevent.
-# The choice of composer has a large effect. Before any training, our usual composer already scores higher than InfoNCE does
-# after training from the plain sum (+4.9 ± 1.1<!-- runs("infonce", "siglip", study="start", measure="untrained") - runs("infonce, from the plain sum", "siglip", study="start") -->).
+# That composer also starts very well. Untrained, it scores higher than the plain-sum composer trained with InfoNCE (+4.9 ± 1.1<!-- runs("infonce", "siglip", study="start", measure="untrained") - runs("infonce, from the plain sum", "siglip", study="start") -->).
 # The two composers differ in several ways, and this experiment does not say which difference matters.
+#
+# To answer our question: the features alone do not decide how ConeSep fares. On the same features, its gap to InfoNCE changes with the composer.
 #
 # ### Does GFQ's boundary work with SigLIP?
 #
-# GFQ compares each triplet's similarity with a boundary $\mathbb B$, the mean similarity of triplets made from images of random
-# pixels (lesson 01). For this to work, the boundary should lie between the similarities of the wrong triplets and those of the clean
-# ones. The table shows where it lies after training ConeSep with SigLIP.
+# A triplet's **similarity** is the cosine between its query and its target. GFQ compares it with a boundary $\mathbb B$, the mean
+# similarity of triplets made from images of random pixels (lesson 01). For this to work, the boundary should lie between the similarities
+# of the wrong triplets and those of the clean ones. The table shows where it lies after training ConeSep with SigLIP.
 
 # %%
 places = {"boundary": "boundary", "clean_similarity": "mean of clean", "wrong_similarity": "mean of wrong"}
@@ -372,8 +400,9 @@ print(noisy_runs.groupby("sigma")[list(places)].mean().rename(columns=places).ro
 
 # %% [markdown]
 # At σ = 0.5 the wrong triplets have a mean similarity of 0.03<!-- runs("conesep", "siglip", measure="wrong_similarity", sigma=0.5) -->, and the clean ones
-# 0.32<!-- runs("conesep", "siglip", measure="clean_similarity", sigma=0.5) -->. The boundary is at 0.36<!-- runs("conesep", "siglip", measure="boundary", sigma=0.5) -->, which is not between them.
-# It is so high because two images of random pixels look alike to the backbone.
+# 0.32<!-- runs("conesep", "siglip", measure="clean_similarity", sigma=0.5) -->. The boundary is at 0.36<!-- runs("conesep", "siglip", measure="boundary", sigma=0.5) -->, above both means.
+# The boundary is so high because all images of random pixels look alike to the backbone. The reference and the target of a
+# random triplet therefore match, although they mean nothing.
 #
 # This matters because GFQ ranks triplets by their **fidelity**, which measures how far their similarity exceeds the boundary.
 # Every triplet under the boundary has the same fidelity, 0, so GFQ cannot rank those triplets. Here they
@@ -383,8 +412,9 @@ print(noisy_runs.groupby("sigma")[list(places)].mean().rename(columns=places).ro
 #
 # ### How much depends on the baseline's dropout?
 #
-# If ConeSep works by preventing memorisation, then its advantage should grow against a baseline that memorises freely. All our
-# methods train with dropout, which makes memorising harder. So let us turn dropout off, with `small`, at σ = 0.5, and keep the learning rates.
+# So far, ConeSep has had little to offer when the composer memorises little. We can test the reverse with `small`: ConeSep's advantage
+# should grow against a baseline that memorises freely. All our methods train with dropout, which makes memorising harder. So let us turn
+# dropout off, at σ = 0.5. We do not tune the learning rates again.
 
 # %%
 title = "InfoNCE and ConeSep with and without dropout, at σ = 0.5"
@@ -394,25 +424,32 @@ show(plots.datasets_figure(tables["dropout"], list(plans.DROPOUT), title), "05_d
 # On Shoes without dropout, InfoNCE scores 28.6<!-- runs("infonce, no dropout", "shoes", study="dropout") --> and ConeSep 37.2<!-- runs("conesep, no dropout", "shoes", study="dropout") -->,
 # which is much higher (+8.7 ± 1.2<!-- lead("conesep, no dropout", "infonce, no dropout", "shoes", study="dropout") -->).
 # With dropout, InfoNCE scores 36.4<!-- runs("infonce", "shoes", study="dropout") --> and ConeSep 37.0<!-- runs("conesep", "shoes", study="dropout") -->, and the gap is within noise (+0.6 ± 0.7<!-- lead("conesep", "infonce", "shoes", study="dropout") -->).
-# Had we left dropout out of the baseline, we would have reported a large win for something that dropout also achieves.
+# So dropout alone closes most of the gap. Had we left it out of the baseline, we would have reported a large win for ConeSep.
 #
-# On wardrobe, ConeSep is higher than InfoNCE without dropout (+34.2 ± 0.8<!-- lead("conesep, no dropout", "infonce, no dropout", "wardrobe", study="dropout") -->),
-# and still higher with it (+21.4 ± 1.4<!-- lead("conesep", "infonce", "wardrobe", study="dropout") -->). There, dropout alone is not enough.
+# On wardrobe without dropout, ConeSep is higher than InfoNCE (+34.2 ± 0.8<!-- lead("conesep, no dropout", "infonce, no dropout", "wardrobe", study="dropout") -->).
+# With dropout the gap narrows, but ConeSep remains higher (+21.4 ± 1.4<!-- lead("conesep", "infonce", "wardrobe", study="dropout") -->). There, dropout alone is not enough.
 #
-# ## 4. Ablations and sweeps: which parts and settings matter?
+# ## 4. Ablations and sweeps: which parts and hyperparameters matter?
 #
 # ### Removing one part at a time
 #
-# An **ablation** removes one part of a method and trains again. The paper finds that every removal hurts, at σ = 0.2. We do not
-# have its exact variants, so the table defines ours.
+# An ablation removes one part of a method and trains again. The paper finds that every removal hurts, at σ = 0.2. We met the
+# boundary and the fidelity in section 3. Here is a reminder of three other parts, from lessons 02 to 04.
+#
+# - The **negative prompt** is a learned vector that tells the composer to make an anchor in place of a query.
+# - The **transport plan** spreads each query's label over the batch's targets and anchors, which makes a **soft label**. A **hard label**
+#   names just one target or anchor.
+# - The **mask** forbids the plan to send a noisy query to its own target, or a clean query to its own anchor.
+#
+# We do not have the paper's exact variants, so the table defines ours.
 #
 # | without | what we do instead |
 # | --- | --- |
-# | Gaussian sampling | compute the boundary $\mathbb B$ from real images paired at random, in place of random pixels |
+# | Gaussian sampling, which draws the random pixels | compute the boundary $\mathbb B$ from real images paired at random |
 # | the boundary | set $\mathbb B = 0$ |
 # | the fidelity | call a triplet clean whenever its similarity exceeds $\mathbb B$ |
-# | the negative prompt | make the anchor with a fixed prompt of zeros, in place of a learned one |
-# | the transport plan | use hard labels, which send each query to one target or anchor |
+# | the negative prompt | make the anchor with a fixed vector of zeros, in place of the learned one |
+# | the transport plan | use hard labels only |
 # | the mask | let the transport plan send any query anywhere |
 # | $L_{inter}$ or $L_{intra}$ | drop that one of the two losses that shape the anchors |
 # | $L_{ul}$ | drop BTU's unlearning loss |
@@ -430,10 +467,13 @@ show(
 # %% [markdown]
 # **At the paper's σ = 0.2**, removing $L_{robust}$ lowers the score on wardrobe (−25.1 ± 3.9<!-- lead("L_robust", "conesep", "wardrobe", study="ablations", sigma=0.2) -->)
 # and lowers it with SigLIP (−8.3 ± 1.6<!-- lead("L_robust", "conesep", "siglip", study="ablations", sigma=0.2) -->).
-# No other removal gets the conclusion "lower" in either setting. So the one part that is clearly needed is the part that
+# No other removal clearly lowers the score in either setting. So the one part that is clearly needed is the part that
 # ConeSep shares with its rivals.
+# Removing the mask even raises the score on wardrobe (+1.4 ± 0.4<!-- lead("the mask", "conesep", "wardrobe", study="ablations", sigma=0.2) -->)
+# and raises it with SigLIP (+1.3 ± 1.1<!-- lead("the mask", "conesep", "siglip", study="ablations", sigma=0.2) -->).
 #
-# **At σ = 0.8 on wardrobe**, removing $L_{ul}$ lowers the score too (−5.7 ± 3.9<!-- lead("L_ul", "conesep", "wardrobe", study="ablations", sigma=0.8) -->), though section 6 shows how little that proves.
+# **At σ = 0.8 on wardrobe**, removing $L_{ul}$ lowers the score too (−5.7 ± 3.9<!-- lead("L_ul", "conesep", "wardrobe", study="ablations", sigma=0.8) -->).
+# Section 6 will show that $L_{ul}$ may only be making up for harm that ConeSep's other parts do.
 # Removing the boundary *raises* the score (+3.6 ± 1.3<!-- lead("the boundary", "conesep", "wardrobe", study="ablations", sigma=0.8) -->).
 # The reason may be the one that we met in section 3: GFQ cannot rank the triplets that lie under the boundary.
 #
@@ -442,9 +482,10 @@ show(
 # That also fits section 3, since a composer that memorises little has little to unlearn.
 # The fidelity is useful at σ = 0.8, where removing it lowers the score (−1.7 ± 0.2<!-- lead("the fidelity", "conesep", "siglip", study="ablations", sigma=0.8) -->).
 #
-# ### Varying one setting at a time
+# ### Varying one hyperparameter at a time
 #
-# A **sweep** trains with several values of one setting, and keeps the others at their defaults. Our sweeps are at σ = 0.2.
+# A **sweep** trains with several values of one hyperparameter, and keeps the others at their defaults. Our sweeps are at σ = 0.2.
+# The table lists the hyperparameters, which the figures' titles call ConeSep's settings.
 #
 # | symbol | what it sets | the paper's best value |
 # | --- | --- | --- |
@@ -454,9 +495,14 @@ show(
 # | K | how many random triplets the boundary is computed from | 4 |
 # | sampler | what their images are: Gaussian, uniform or Laplace noise, or real images from the batch (*empirical*) | Gaussian |
 #
-# K and the sampler affect only the boundary. Under our default **share rule**, GFQ ranks a batch and calls the lowest share ω
-# noisy, so the boundary's exact place matters little. We therefore sweep these two under the **threshold rule** as well, which
-# calls a triplet clean if its fidelity reaches ω times the largest fidelity in the batch.
+# K and the sampler affect only the boundary, and the boundary's effect depends on how GFQ turns fidelities into a partition. We try two rules.
+#
+# - The **share rule** is our default. GFQ sorts a batch by fidelity, and calls a fixed share ω at the bottom noisy. The boundary cannot
+#   change how many triplets are called noisy. It only decides which triplets tie at a fidelity of 0.
+# - Under the **threshold rule**, ω is a threshold. A triplet is called clean if its fidelity is at least ω times the largest in the batch.
+#   Now the boundary also changes how many triplets are called noisy.
+#
+# We sweep K and the sampler under both rules.
 
 # %%
 sweeps = by_setting(tables["sweeps"])
@@ -486,12 +532,13 @@ print(samplers.rename(columns=plots.MEASURES | places).rename_axis(["rule", "sam
 # With SigLIP, calling no triplet noisy (ω = 0) scores higher than the paper's value (+1.6 ± 0.8<!-- lead("omega 0 share", "omega 0.5 share", "siglip", study="sweeps") -->).
 # Turning unlearning off (κ = 0) also scores higher (+1.9 ± 0.4<!-- lead("kappa 0 share", "kappa 0.5 share", "siglip", study="sweeps") -->).
 #
-# The diagnosis was right. Under the share rule, the empirical sampler moves the boundary from
+# Now look at the table, which compares the samplers. It confirms that random pixels put the boundary too high.
+# Under the share rule, the empirical sampler moves the boundary from
 # 0.39<!-- runs("sampler gaussian share", "siglip", study="sweeps", measure="boundary") --> to −0.10<!-- runs("sampler empirical share", "siglip", study="sweeps", measure="boundary") -->.
 # It raises GFQ's AUROC from 0.74<!-- runs("sampler gaussian share", "siglip", study="sweeps", measure="auroc") --> to
 # 0.90<!-- runs("sampler empirical share", "siglip", study="sweeps", measure="auroc") --> (+0.157 ± 0.115<!-- lead("sampler empirical share", "sampler gaussian share", "siglip", study="sweeps", measure="auroc") -->).
 # Yet the change in the score is within noise (−0.2 ± 1.2<!-- lead("sampler empirical share", "sampler gaussian share", "siglip", study="sweeps") -->), perhaps because half of each batch is still called noisy.
-# Finding the wrong triplets is one claim, and profiting from that is another. Each needs its own test.
+# A method can get better at finding the wrong triplets without getting better at retrieval, so each needs its own test.
 #
 # ## 5. The paper's other analyses: purity, examples and cost
 #
@@ -515,7 +562,7 @@ show(
 
 # %% [markdown]
 # TME's clean set has a purity of 0.52<!-- runs("tme", "wardrobe", measure="purity", sigma=0.8) --> and ConeSep's 0.39<!-- runs("conesep", "wardrobe", measure="purity", sigma=0.8) -->, which is lower (−0.133 ± 0.005<!-- lead("conesep", "tme", "wardrobe", measure="purity", sigma=0.8) -->).
-# GFQ's ranking is not the cause, for the gap in AUROC is trivial (−0.018 ± 0.003<!-- lead("conesep", "tme", "wardrobe", measure="auroc", sigma=0.8) -->).
+# The two methods rank the triplets almost equally well: the gap in AUROC is trivial (−0.018 ± 0.003<!-- lead("conesep", "tme", "wardrobe", measure="auroc", sigma=0.8) -->). So GFQ's ranking is not the cause.
 # The cause is the fixed ω. ConeSep keeps half of the triplets when only a fifth are clean, so even a perfect ranking would give
 # a purity of 0.2 / 0.5 = 0.4.
 #
@@ -524,13 +571,13 @@ show(
 # The paper says that the cosine between a query and its anchor is concentrated around 0. We read that as a mean absolute cosine
 # under 0.1. On wardrobe the mean is 0.07<!-- runs("conesep", "wardrobe", measure="anchor_cosine", sigma=0.8) --> at σ = 0.8, but
 # 0.15<!-- runs("conesep", "wardrobe", measure="anchor_cosine", sigma=0.2) --> at σ = 0.2 and 0.26<!-- runs("conesep", "wardrobe", measure="anchor_cosine", sigma=0) --> on clean data.
-# Lesson 02 explains why this angle says little about what the anchor means.
+# So the claim holds under heavy noise, but not under light noise or none. Lesson 02 explains why this angle says little about what the anchor means.
 #
 # ### What do chosen examples prove?
 #
 # Papers often show a few queries on which their method wins. To make such a figure, we now train ConeSep and TME at σ = 0.8 with
 # seed 0. This also checks two rows of the stored table. Training magnifies rounding errors, so on another processor your scores
-# may differ from the stored ones by as much as two seeds differ.
+# may differ from the stored ones. The difference can be as large as that from changing the seed.
 
 # %% tags=["nbval-ignore-output"]
 experiment = prepare(config.replace(sigma=0.8))
@@ -552,7 +599,7 @@ if not redoing:
 # %% [markdown]
 # The upper two rows show the query that most favours ConeSep, and the lower two the query that most favours TME. The target is
 # framed in blue. By choosing the examples we could make either method look like the winner, so examples illustrate a result and
-# never prove it. The count in the title covers every query, though it too comes from one seed.
+# never prove it. The two counts in the figure's title are fairer, because they are taken over all the queries. They too come from one seed.
 #
 # ### What does each method cost?
 #
@@ -567,8 +614,10 @@ with finding("a query takes the same arithmetic under all three methods"):
 
 # %% [markdown]
 # The methods differ only in training, so a query takes the same arithmetic under all three methods. Any difference in the last
-# column is the jitter of the clock. ConeSep does add nothing to the cost of a query, as the paper says. The paper's speed-up must
-# come from how the models that it compares are built and searched, and our shared composer cannot show that.
+# column is random variation in the timing. This confirms the paper's claim that ConeSep adds nothing to the cost of a query.
+#
+# We cannot test the paper's speed-up over TME. It must come from differences between the two papers' networks, or in how they
+# search. Here, all methods share one network and one way of searching.
 #
 # ## 6. Why does BTU work when the clean/noisy partition is random?
 #
@@ -577,17 +626,19 @@ with finding("a query takes the same arithmetic under all three methods"):
 #
 # $$Y = \gamma \bar P + (1 - \gamma) L$$
 #
-# The hard label $L$ sends a query that was called clean to its target, and one that was called noisy to its anchor. The transport
-# plan $\bar P$ is made from the model's own similarities, and is **balanced**: every target and anchor receives the same total weight.
+# The label has two ingredients, and γ = 0.7 sets their proportions. The hard label $L$ (not a loss, despite its letter) sends a query
+# that was called clean to its target, and one that was called noisy to its anchor. The transport plan $\bar P$ is made from the model's own
+# similarities. It is **balanced**: over the batch, every target and anchor receives the same total weight. BTU's loss $L_{ul}$ pulls the
+# model's predictions towards $Y$.
 #
 # We can think of four explanations. For each, we build a simpler variant of BTU that keeps only what the explanation needs. If the
 # explanation is right, its variant should keep BTU's gain. All variants use the random partition, on wardrobe at σ = 0.8.
 #
 # | explanation | its variant |
 # | --- | --- |
-# | sending random queries away from their targets acts like dropout | **hard labels**: $Y = L$, with no plan |
+# | pulling random queries off their targets disturbs memorising, as dropout does | **hard labels**: $Y = L$, with no plan |
 # | any softening of the labels will do | **flat plan**: the plan spreads evenly over all the destinations that the mask allows |
-# | the model teaches itself which other targets fit | **unbalanced plan**: the model's own sharpened similarities, with no balancing |
+# | the model teaches itself which other targets fit | **unbalanced plan**: the plan is a softmax of the model's own similarities, with no balancing |
 # | balancing is enough | **no anchors**: a balanced plan over the targets alone, with no anchors and no hard label |
 
 # %%
@@ -605,32 +656,43 @@ show(
 # %% [markdown]
 # With no unlearning loss at all, the score is 37.9<!-- runs("no L_ul", "wardrobe", study="btu") -->.
 # The full BTU raises it to 44.8<!-- runs("BTU", "wardrobe", study="btu") --> (+6.8 ± 2.7<!-- lead("BTU", "no L_ul", "wardrobe", study="btu") -->).
-# That is the gain to explain, and we compare each variant with the same run without $L_{ul}$.
+# That is the gain to explain. In the list below, we compare each variant with the run that has no unlearning loss, "no L_ul" in the figure.
 #
 # - **Hard labels** score lower (−2.1 ± 1.4<!-- lead("hard labels", "no L_ul", "wardrobe", study="btu") -->), so the first explanation fails.
 # - **The flat plan** scores much lower (−12.5 ± 2.1<!-- lead("flat plan", "no L_ul", "wardrobe", study="btu") -->), so the second fails too.
 # - **The unbalanced plan** scores higher (+2.6 ± 1.0<!-- lead("unbalanced plan", "no L_ul", "wardrobe", study="btu") -->), so the model's own opinion explains a part of the gain.
 #   Balancing that opinion, as the full BTU does, raises the score again (+4.2 ± 2.5<!-- lead("BTU", "unbalanced plan", "wardrobe", study="btu") -->).
-# - **With no anchors**, the gap is within noise (+1.7 ± 3.0<!-- lead("no anchors", "no L_ul", "wardrobe", study="btu") -->).
-#   So balancing seems to need the anchors or the hard label, and this experiment does not say which.
+# - **With no anchors**, the gap is within noise (+1.7 ± 3.0<!-- lead("no anchors", "no L_ul", "wardrobe", study="btu") -->), so we cannot say that balancing is enough.
+#   This variant drops both the anchors and the hard label. The full gain seems to need at least one of them, and this experiment does not say which.
 #
-# The explanation that fits is **self-labelling**. A network learns the general rule before it memorises the wrong triplets. The plan
-# hands that rule back to the network as a label, and balancing stops any one destination from taking all the weight. None of this needs
-# to know *which* triplets are wrong. And little is unlearned: BTU lowers the share of wrong triplets memorised only from
-# 0.27<!-- runs("no L_ul", "wardrobe", study="btu", measure="memorised") --> to 0.24<!-- runs("BTU", "wardrobe", study="btu", measure="memorised") --> (−0.023 ± 0.017<!-- lead("BTU", "no L_ul", "wardrobe", study="btu", measure="memorised") -->).
+# The explanation that fits is **self-labelling**, in which a model trains on its own predictions. A network learns the general rule
+# before it memorises the wrong triplets, so its early similarities are mostly sensible. The plan turns those similarities into labels,
+# and training on the labels reinforces the general rule. Balancing stops any one target or anchor from attracting all the queries.
+# None of this needs to know *which* triplets are wrong.
+#
+# Despite its name, BTU unlearns little. The share of wrong triplets memorised is 0.266<!-- runs("no L_ul", "wardrobe", study="btu", measure="memorised") --> without $L_{ul}$.
+# With it the share is 0.243<!-- runs("BTU", "wardrobe", study="btu", measure="memorised") -->, only slightly lower (−0.023 ± 0.017<!-- lead("BTU", "no L_ul", "wardrobe", study="btu", measure="memorised") -->).
 #
 # Finally, look at the figure's last line, which is plain `robust` at its own tuned learning rate.
 # The run without $L_{ul}$ still trains the anchors, and it scores lower than `robust` (−6.3 ± 0.5<!-- runs("no L_ul", "wardrobe", study="btu") - runs("robust", "wardrobe", sigma=0.8) -->).
 # The gap between the full BTU and `robust` is within noise (+0.5 ± 2.4<!-- runs("BTU", "wardrobe", study="btu") - runs("robust", "wardrobe", sigma=0.8) -->).
-# So on wardrobe, BTU only wins back what the rest of the machinery lost. Remember this when you read any ablation: it shows that a
-# method needs one of its parts, and not that a simpler method would have done worse.
+# So on wardrobe, adding ConeSep's other parts to `robust` loses points, and BTU only wins those points back.
+#
+# Remember this when you read any ablation. It can show that a method needs one of its parts. It cannot show that the method is better
+# than a simpler one, which never needed that part.
 #
 # ## 7. The paper's claims, one by one
 #
 # We can now put the paper's claims through the rule of section 1. Each row of the table turns a claim into a gap that should be
-# positive if the claim is true. The claim **holds** if the conclusion is "higher", and **fails** if it is "lower". Gaps in score are
-# in points, and gaps in AUROC, purity and cosine are on their own scale of 0 to 1. Ablations and sweeps are judged at σ = 0.2.
-# Rsubset@1 is the recall among a few look-alike images, which only wardrobe has.
+# positive if the claim is true. The claim **holds** if the conclusion is "higher", and **fails** if it is "lower". Otherwise the table
+# says "within noise" or "trivial", as before.
+#
+# - "Lead" is the table's word for a gap. Gaps in score are in points, and gaps in AUROC, purity and cosine
+#   are on their own scale of 0 to 1.
+# - Ablations and sweeps are judged at σ = 0.2.
+# - "The images hide a wrong text" is the claim that a wrong text is harder to detect than other noise, because its two images still match.
+# - For the anchor's right angle, we subtract the mean absolute cosine from section 5's limit of 0.1. The result is positive if the cosine is under the limit.
+# - Rsubset@1 is the recall when the search covers only a few look-alike images. Of our datasets, only wardrobe has it.
 
 # %%
 display(Markdown(markdown(side_by_side(claims(tables)))))
@@ -639,8 +701,9 @@ display(Markdown(markdown(side_by_side(claims(tables)))))
 # Read the table with three cautions.
 #
 # - A 95% interval misses the truth one time in twenty, so among this many rows a few will mislead by chance.
-# - Where a row compares with the best of several alternatives, that best was chosen on these same runs, and has luck on its side.
-# - Where ConeSep's lead over HABIT "widens", it starts out negative.
+# - Some rows compare with the best of several alternatives. We picked that alternative on these same runs, so it may just have been
+#   lucky. Those rows are a little unfair to the paper's claim.
+# - The row on HABIT can say "holds" even if ConeSep is behind, because it only asks whether the gap moves in ConeSep's favour as σ grows.
 #   At σ = 0.2 ConeSep is lower than HABIT with SigLIP (−2.3 ± 0.8<!-- lead("conesep", "habit", "siglip", sigma=0.2) -->)
 #   and lower on Shoes with `small` (−2.4 ± 1.1<!-- lead("conesep", "habit", "shoes", sigma=0.2) -->).
 #
@@ -650,19 +713,21 @@ display(Markdown(markdown(side_by_side(claims(tables)))))
 # | --- | --- | --- |
 # | ConeSep adds nothing to the cost of a query | the arithmetic of a query (section 5) | it is equal for every method |
 # | Its queries are faster than TME's | nothing, since our methods share one composer (section 5) | cannot be tested here |
-# | Correcting hard noise with a guessed target fails | whether the guessed target fits (lesson 02) | it seldom does, as claimed |
-# | The anchor keeps the reference's attributes | the images that the anchor retrieves (lesson 02) | it keeps them, as claimed |
+# | Under hard noise, replacing a triplet's target with the model's own guess fails | whether the guessed image fits the query (lesson 02) | it seldom does, as claimed |
+# | The anchor keeps the reference's attributes that the text does not mention | the images that the anchor retrieves (lesson 02) | it keeps them, as claimed |
 # | The anchor does the opposite of the text | the same images (lesson 02) | it mostly obeys the text, against the claim |
-# | Sinkhorn's algorithm needs 10 to 20 iterations | its error, at our ε (lesson 03) | within 1% after 20, as claimed |
-# | Pushing wrong triplets apart damages clean ones, and BTU does not | gradient ascent beside BTU (lesson 04) | as claimed, but BTU also erases little |
+# | Sinkhorn's algorithm, which computes the transport plan, needs 10 to 20 iterations | its error, at our default smoothing ε (lesson 03) | within 1% after 20, as claimed |
+# | Pushing wrong triplets apart damages clean ones, and BTU does not | BTU beside gradient ascent, which raises the wrong triplets' loss (lesson 04) | as claimed, but BTU also erases little |
 # | Some apparent misses are correct answers | top-ranked images that fit the query (lesson 04) | there are some, as claimed |
 # | Some hard noise stays in the clean set | the wrong texts that GFQ keeps (lesson 01) | there are some, as claimed |
 #
 # ## 8. Run the experiments yourself
 #
 # Each group of runs in this lesson is a **study**: `main` (section 2), `start` and `dropout` (section 3), `ablations` and `sweeps`
-# (section 4), and `btu` (section 6). Set the parameter `studies`, and the next cell trains those studies afresh, tuning included,
-# and shows their results. The other sections go on describing the stored tables, and section 5 skips its two training runs.
+# (section 4), and `btu` (section 6). Two further studies, `plus` and `aligned`, are ablations of our extension in lesson 08.
+#
+# Set the parameter `studies`, and the next cell trains those studies afresh, tuning included, and shows their results. Your results appear
+# only in that cell: the rest of the lesson still uses our stored tables. Section 5 then skips its two training runs.
 #
 # ```sh
 # papermill notebooks/05_benchmark.ipynb out.ipynb -p studies ablations -p workers 4
@@ -715,7 +780,9 @@ check_standard_errors(standard_errors)
 #
 # ### Exercise 2 (medium): the winner's curse
 #
-# Suppose that you try `count` settings that are all equally good, and report the best score. Each score varies by Gaussian noise with
+# The best of several noisy results usually owes something to luck, so it overstates the truth. This is called the **winner's curse**.
+#
+# Suppose that you try `count` learning rates that are all equally good, and report the best score. Each score varies by Gaussian noise with
 # standard deviation `deviation`. By simulation, return how far the reported score exceeds the true one on average, to within 1% of
 # `deviation`. If runs vary by half a point, how much do you appear to gain by picking the best of 20?
 
@@ -738,8 +805,8 @@ check_optimism(optimism)
 #     return deviation * torch.randn(200_000, count).amax(1).mean()
 # ```
 #
-# The best of 20 lies about 1.87 standard deviations above the truth, which makes nearly a point out of nothing. This is why section 1
-# chooses learning rates on held-out training triplets, and then measures with fresh seeds.
+# The best of 20 lies about 1.87 standard deviations above the truth. So you appear to gain nearly a point, although no choice was really
+# better than another. This is why section 1 chooses learning rates on held-out training triplets, and then measures with fresh seeds.
 #
 # </details>
 #
@@ -771,7 +838,8 @@ check_seeds_needed(seeds_needed)
 #     return n
 # ```
 #
-# You need 18 seeds. Even then, the measured gap would fall short of its margin about half of the time.
+# You need 18 seeds. Even then, you would detect a true gap of half a point only about half of the time. The measured gap scatters around
+# the true one, so it falls under the margin about as often as over it.
 #
 # </details>
 #
@@ -782,17 +850,17 @@ check_seeds_needed(seeds_needed)
 # - **ConeSep works where wrong triplets do much damage.** It scores higher than InfoNCE on wardrobe (+12.9 ± 1.4<!-- lead("conesep", "infonce", "wardrobe", sigma=(0.2, 0.5, 0.8)) -->),
 #   and slightly higher on Shoes with `small` (+0.8 ± 0.6<!-- lead("conesep", "infonce", "shoes", sigma=(0.2, 0.5, 0.8)) -->).
 #   With SigLIP, whose composer memorises little, the gap is within noise (−1.0 ± 1.0<!-- lead("conesep", "infonce", "siglip", sigma=(0.2, 0.5, 0.8)) -->).
-# - **One simple loss is enough for that.** $L_{robust}$ alone scores higher than InfoNCE on wardrobe (+14.0 ± 0.7<!-- lead("robust", "infonce", "wardrobe", sigma=(0.2, 0.5, 0.8)) -->)
+# - **One simple loss gives that protection.** $L_{robust}$ alone scores higher than InfoNCE on wardrobe (+14.0 ± 0.7<!-- lead("robust", "infonce", "wardrobe", sigma=(0.2, 0.5, 0.8)) -->)
 #   and higher on Shoes with `small` (+1.0 ± 0.3<!-- lead("robust", "infonce", "shoes", sigma=(0.2, 0.5, 0.8)) -->).
 #   The gap between ConeSep and $L_{robust}$ alone is within noise on wardrobe (−1.1 ± 1.3<!-- lead("conesep", "robust", "wardrobe", sigma=(0.2, 0.5, 0.8)) -->)
 #   and within noise on Shoes with `small` (−0.2 ± 0.3<!-- lead("conesep", "robust", "shoes", sigma=(0.2, 0.5, 0.8)) -->).
 #   With SigLIP, ConeSep is lower (−2.0 ± 1.3<!-- lead("conesep", "robust", "siglip", sigma=(0.2, 0.5, 0.8)) -->).
-# - **The paper's diagnosis carries over.** Wrong texts are especially hard to find.
+# - **Wrong texts are especially hard to find, as the paper says.** This is the row "The images hide a wrong text" in section 7.
 #   The AUROC of `robust` is lower on wrong texts than on all wrong triplets, on wardrobe (−0.034 ± 0.004<!-- runs("robust", "wardrobe", measure="hard_auroc", sigma=(0.2, 0.5, 0.8)) - runs("robust", "wardrobe", measure="auroc", sigma=(0.2, 0.5, 0.8)) -->).
 #   It is also lower on Shoes with `small` (−0.220 ± 0.006<!-- runs("robust", "shoes", measure="hard_auroc", sigma=(0.2, 0.5, 0.8)) - runs("robust", "shoes", measure="auroc", sigma=(0.2, 0.5, 0.8)) -->),
 #   and lower with SigLIP (−0.078 ± 0.012<!-- runs("robust", "siglip", measure="hard_auroc", sigma=(0.2, 0.5, 0.8)) - runs("robust", "siglip", measure="auroc", sigma=(0.2, 0.5, 0.8)) -->).
-# - **Controls change the story.** A random partition, a baseline with dropout and a different composer each showed something that the main
-#   table alone would have hidden.
+# - **Controls change the story.** Under mixed noise, we found no benefit from GFQ's partition over a random one. On Shoes with `small`, dropout
+#   alone gave InfoNCE most of ConeSep's protection. With SigLIP, the result depended on the composer. A comparison with the rivals alone would have hidden all three.
 #
 # All of this is about small composers on frozen backbones. It does not say what happens with BLIP-2, which section 8 lets you test.
 #

@@ -17,9 +17,9 @@
 # %% [markdown]
 # # 08 · Which part is wrong? From TME to our extension
 #
-# **The question.** A triplet with one wrong part still has two parts that belong together. If its reference is wrong, for example, its text
-# still describes its target. A method that only sorts triplets into clean and noisy throws that true pair away. Can we tell *which*
-# part is wrong, and learn from the other two?
+# **The question.** A triplet has three **parts**: a reference image, a text and a target image. When one part is wrong, the other two
+# still belong together, and we call them a **true pair**. If the reference is wrong, for example, the text still describes the target. A method
+# that only sorts triplets into clean and noisy throws that true pair away. Can we tell *which* part is wrong, and learn from the other two?
 #
 # **You will be able to** write the losses of TME, fit a Gaussian mixture that names a triplet's wrong part and estimates how
 # much of a dataset is wrong, and say where such a model fails.
@@ -32,8 +32,10 @@
 # singular values. The [glossary](../docs/glossary.md) lists the notation. **It takes** about 40 minutes to read, and under a minute to run.
 #
 # We work on **wardrobe**, the course's built-in dataset of dyed garments, with features from **`small`**, a frozen backbone made of
-# ResNet-18 and MiniLM. A share σ = 0.8 of the training triplets is made wrong by shuffling. If you change a constant such as `SIGMA`, any
-# cell that would use values made with the old one prints an "Out of date" note, which names the cells to run again.
+# ResNet-18 and MiniLM. A share σ = 0.8 of the training triplets is made wrong by shuffling: each of them gets one part from another triplet.
+#
+# If you change a constant such as `SIGMA`, some results will still come from its old value. A cell that needs such a result prints an
+# "Out of date" note, which names the cells to run again.
 
 # %%
 import ipywidgets
@@ -66,26 +68,31 @@ kind = experiment.record.kind  # [N] 0 if clean, or 1, 2 or 3 for the wrong part
 # %% [markdown]
 # ## 1. TME: queries that leave one part out
 #
-# TME begins with the idea of lesson 07. At each epoch it fits a mixture of two Gaussians to the triplets' losses, and calls the triplets
-# with small losses its **clean set**. It trains on those with $L_{robust}$, the loss that only pushes each query away from the
-# other targets in its batch. TME's new idea is to add queries that *leave out* one part, since a part that is left out cannot mislead.
+# TME begins with an idea from lesson 07: triplets with a small loss are probably clean. At each epoch it fits a mixture of two Gaussians to
+# the triplets' losses, and calls the triplets of the lower Gaussian its **clean set**. It trains on those with $L_{robust}$. That loss pushes
+# each query away from the other targets in its batch, and has no term that pulls it towards its own target.
 #
-# We write $r$, $t$ and $y$ for a triplet's reference, text and target. We write $f$ for the **composer**, the network that turns a
-# reference and a text into a query.
+# TME's new idea is to add queries that *leave out* one part, since a part that is left out cannot mislead.
+#
+# We write $r$, $t$ and $y$ for the vectors of a triplet's reference, text and target. We write $f$ for the **composer**, the network that turns a
+# reference and a text into a **query**, the vector that we search with.
 #
 # **A query without the text.** The text should say whatever turns the reference into the target. So TME learns a linear map $W$ from the
-# difference of the two images to a **pseudo-text** $\tilde t$, which takes the text's place in the query. A pseudo-text fits any two
-# images, so this query can train on *every* triplet. On the clean set, a squared error keeps the pseudo-text close to the real text.
+# difference of the two images to a **pseudo-text** $\tilde t$, a vector that takes the text's place in the query. The pseudo-text is computed
+# from the triplet's own two images, so it describes their difference even if the triplet is wrong. This query can therefore train on *every*
+# triplet. On the clean set, a squared error keeps the pseudo-text close to the real text.
 #
 # **A query without the reference.** A learned vector $P$, the **prompt**, takes the reference's place. The text must then find the
 # target by itself.
 #
-# The whole loss has four terms. The words "clean" and "all" say which triplets each term uses.
+# The whole loss has four terms. In order, they are the ordinary query, the query without the text, the query without the reference, and the
+# squared error. The words "clean" and "all" say which triplets each term uses.
 #
 # $$L = L_{robust}^{clean}\big(f(r, t)\big) + 0.2\, L_{robust}^{all}\big(f(r, \tilde t)\big) + L_{robust}^{clean}\big(f(P, t)\big)
 # + \lVert \tilde t - t \rVert^2_{clean}, \qquad \tilde t = W(y - r)$$
 #
-# The next cell computes the four terms, and checks them against the library's TME.
+# The next cell computes the four terms, and checks them against the library's TME. In the code, the map $W$ is `to_words`, and the `W` in a
+# shape is just the width of a text's vector. The code also divides the squared error by the texts' mean square, so that their scale does not matter.
 
 
 # %%
@@ -113,8 +120,8 @@ ours = tme_terms(tme.composer, some, tme.method.clean[:128], tme.method.to_words
 assert_close(ours, tme.method(tme.composer, some), atol=1e-4, rtol=1e-3)
 
 # %% [markdown]
-# How much does each idea contribute? We look up the stored runs of lesson 05, on wardrobe at σ = 0.8. As there, brackets hold the gap
-# between two scores with its 95% interval.
+# TME thus has two ideas: the clean set, and the extra queries. How much does each contribute? We look up the stored runs of lesson 05, on
+# wardrobe at σ = 0.8. As in that lesson, brackets hold the gap between two scores with its 95% interval.
 #
 # - $L_{robust}$ on all the triplets (`robust`) scores 44.3<!-- runs("robust", "wardrobe", sigma=0.8) -->.
 # - Training on the clean set alone (`small_loss`) raises that to 47.5<!-- runs("small_loss", "wardrobe", sigma=0.8) --> (+3.2 ± 3.0<!-- lead("small_loss", "robust", "wardrobe", sigma=0.8) -->).
@@ -122,10 +129,10 @@ assert_close(ours, tme.method(tme.composer, some), atol=1e-4, rtol=1e-3)
 # - The `oracle`, which is told which triplets are clean, scores 60.5<!-- runs("oracle", "wardrobe", sigma=0.8) -->, far higher still (+9.7 ± 2.1<!-- lead("oracle", "tme", "wardrobe", sigma=0.8) -->).
 #
 # So both ideas work, and there is room to improve. Two things hold TME back. First, the network that judges the triplets has also
-# trained on them, so a wrong triplet that it has memorised looks clean. Second, TME never learns *which* part is wrong, so it cannot
-# leave out the reference for just those triplets whose reference is wrong.
+# trained on them, so a wrong triplet that it has memorised looks clean. Second, TME never learns *which* part is wrong. Its query without the
+# reference would suit the triplets whose reference is wrong, but TME cannot find them, and uses that query only on its clean set.
 #
-# In sections 2 to 4 we build a **judge** of triplets that has little room to memorise, and that names the wrong part.
+# In sections 2 to 4 we build a **judge** of triplets that addresses both problems. It is too simple to memorise much, and it names the wrong part.
 #
 # ## 2. Measuring how two parts are correlated
 #
@@ -136,14 +143,18 @@ assert_close(ours, tme.method(tme.composer, some), atol=1e-4, rtol=1e-3)
 # First we simplify each part. We keep only its main directions of variation, the **principal components**: 64 for an image and 48 for a text. Then
 # we scale each component to variance 1. This is called **whitening**. Afterwards, the components *within* one part are uncorrelated.
 #
-# *Between* two parts, clean data is still correlated. For example, the text "is red" goes with a red target. The **cross-covariance** matrix of two
-# parts $x$ and $y$ collects all these correlations. Its singular value decomposition splits them into independent directions, and each
-# singular value $\lambda$ is the strength of the correlation along one direction. These strengths are known as **canonical correlations**.
+# *Between* two parts, clean data is still correlated. For example, the text "is red" goes with a red target. Let $x_i$ and $y_i$ be any two
+# whitened parts of triplet $i$, such as its text and its target, and let $N$ be the number of triplets. The **cross-covariance** matrix $C_{xy}$
+# holds the correlation of every component of $x$ with every component of $y$.
+#
+# The singular value decomposition splits this matrix into pairs of directions: a column of $U$ for $x$, and a column of $V$ for $y$. Each singular
+# value $\lambda$ is the **strength** of the correlation along one such pair. These strengths are known as **canonical correlations**.
 #
 # $$C_{xy} = \frac1N \sum_i x_i y_i^\top = U \,\mathrm{diag}(\lambda)\, V^\top$$
 #
-# What does noise do to this matrix? A shuffled part is unrelated to the other two, so on average a broken pair adds nothing to the sum. Noise
-# therefore *shrinks* $C_{xy}$ but keeps its directions (exercise 1). That is good news: we can learn the structure of
+# What does noise do to this matrix? Call a pair of parts **broken** if one of the two was shuffled. The parts of a broken pair are unrelated, so
+# on average they add nothing to the sum, though they still count in $N$. Noise therefore multiplies $C_{xy}$ by a factor under 1 (exercise 1).
+# The strengths *shrink*, but the directions $U$ and $V$ stay the same. That is good news: we can learn the structure of
 # clean data from the noisy data, without first selecting any triplets.
 #
 # Let us check this for texts and targets. We compute the strengths on clean data, on our noisy data, and on texts and targets paired at random.
@@ -174,21 +185,23 @@ with finding("texts and targets that were paired at random show correlations too
     assert 0.8 * chance < strengths["paired at random"][0] < 1.1 * chance
 
 # %% [markdown]
-# Noise has shrunk the strong correlations by about the share of broken pairs. That share is two thirds of σ, because a wrong reference leaves
-# the text and the target together.
+# Noise has shrunk the strong correlations by about the share of broken pairs. To find that share, note that a wrong text or a wrong target breaks
+# this pair, while a wrong reference does not. So the share is two thirds of σ, or about a half at σ = 0.8. That is why the orange line starts at about
+# half the height of the blue one.
 #
 # Now look at the grey line: texts and targets that were paired at random show correlations too. These arise by chance, because a finite
 # sample never averages to exactly 0. For parts with $p$ and $q$ components, the largest is about $c = (\sqrt p + \sqrt q)/\sqrt N$, which is
-# the dashed line (exercise 2). A judge that believed these correlations would be memorising its sample after all.
+# the dashed line (exercise 2). These correlations are accidents of our sample. A judge that used them would be memorising, which is what we set out to avoid.
 #
 # ### Removing the correlations that arise by chance
 #
-# The usual cure is called **shrinkage**. We subtract $c^2$ from each squared strength, and drop the directions for which nothing is left.
+# The usual cure is to reduce every strength on purpose. We subtract $c^2$ from each squared strength, and drop the directions for which nothing is left.
 # Writing $[v]_+$ for $\max(v, 0)$, our estimate of the cross-covariance becomes
 #
 # $$\hat C_{xy} = U \,\mathrm{diag}\Big(\sqrt{[\lambda^2 - c^2]_+}\Big)\, V^\top$$
 #
-# The library calls this estimate a **link** between two parts.
+# Statisticians call such a cure **shrinkage**, hence the name `shrunk` below. It is our own doing, unlike the shrinking that noise causes.
+# The library calls the estimate $\hat C_{xy}$ a **link** between two parts.
 
 
 # %%
@@ -203,11 +216,12 @@ assert_close(shrunk(*parts[1:]), links.link(*parts[1:], torch.ones(count)), atol
 # %% [markdown]
 # ## 3. A Gaussian for each kind of triplet
 #
-# There are four hypotheses about a triplet: it is clean, or its reference, its text or its target is wrong. We now describe each
-# hypothesis by a Gaussian distribution, so that we can ask which one explains a triplet best.
+# There are four **kinds** of triplet: it is clean, or its reference, its text or its target is wrong. Each kind is a hypothesis about a given
+# triplet. We now describe each hypothesis by a Gaussian distribution, so that we can ask which one explains the triplet best.
 #
-# Join a triplet's three whitened parts into one vector $z$. We model clean triplets as a Gaussian with mean 0 and covariance
-# $\Sigma_{clean}$. Thanks to whitening, the blocks on its diagonal are identity matrices. The other blocks are the cross-covariances of section 2.
+# Join a triplet's three whitened parts into one vector $z$. We model clean triplets as a Gaussian with mean 0 and covariance matrix
+# $\Sigma_{clean}$. (This capital Σ has nothing to do with the share σ.) The matrix is a 3 × 3 grid of blocks, one for each pair of parts. Thanks to
+# whitening, the blocks on its diagonal are identity matrices. The other blocks are the links of section 2, which we now write without their hats.
 #
 # A triplet with a wrong reference follows the same distribution, except that its reference is independent of its other two parts. In a
 # Gaussian, independent means uncorrelated. So we get its covariance by setting the reference's cross-covariances to zero:
@@ -216,6 +230,8 @@ assert_close(shrunk(*parts[1:]), links.link(*parts[1:], torch.ones(count)), atol
 # \qquad \Sigma_{reference} = \begin{pmatrix} I & 0 & 0 \\ 0 & I & C_{ty} \\ 0 & C_{yt} & I \end{pmatrix}$$
 #
 # The covariances for a wrong text and a wrong target are made in the same way, so the three kinds of noise need no parameters of their own.
+# The links are estimated separately, and together they might not form a valid covariance matrix. So the code raises any eigenvalue under 0.1 to 0.1.
+#
 # The **evidence** $E_k$ for hypothesis $k$ is the likelihood of $z$ under that hypothesis's Gaussian. Up to a constant, its logarithm is
 #
 # $$\log E_k = -\tfrac12 z^\top \Sigma_k^{-1} z - \tfrac12 \log\det \Sigma_k$$
@@ -240,8 +256,8 @@ assert_close(evidence, links.log_likelihoods(parts, covariance), atol=1e-2, rtol
 # ### From evidence to probabilities
 #
 # We want the probability $b_{ik}$ that triplet $i$ follows hypothesis $k$, which is called the **posterior**. Bayes' rule gives it from the evidence,
-# provided that we know the share $\pi_k$ of all triplets that follow each hypothesis. Nobody tells us these shares, but each must equal the
-# mean of its posteriors:
+# provided that we know the share $\pi_k$ of all triplets that follow each hypothesis. Nobody tells us these shares. But if we had the
+# posteriors, we could estimate $\pi_k$ by averaging $b_{ik}$ over the triplets. So each of the two can be computed from the other:
 #
 # $$b_{ik} \propto \pi_k E_{ik}, \qquad \pi_k = \frac1N \sum_i b_{ik}$$
 #
@@ -264,12 +280,14 @@ assert_close(posterior(evidence), links.posterior(evidence))
 #
 # Our judge still has two flaws, and both make the data look cleaner than it is.
 #
-# The first flaw is that each triplet helped to compute the correlations by which it is judged, so it fits them a little too well. We correct
-# this by **cross-validation**. We split the triplets into five groups, called **folds**, and judge each fold with correlations computed from the other four.
+# The first flaw is that each triplet helped to compute the correlations by which it is judged. So even a wrong triplet agrees a little with each
+# correlation, and over so many correlations this adds up to a large error. We correct this by **cross-validation**. We split the triplets
+# into five groups, called **folds**, and judge each fold with correlations computed from the other four.
 #
-# The second flaw is that noise has shrunk the correlations, so the four Gaussians are more alike than they should be. We can correct this now that
-# we have posteriors. We compute each cross-covariance again, and weight each triplet by the probability that *those two* parts belong
-# together. For the text and the target, that weight is $b_{clean} + b_{reference}$. Better correlations give better posteriors, so we
+# The second flaw is that noise has shrunk the correlations. Our "clean" Gaussian was fitted to all the triplets, wrong ones included, so a wrong
+# triplet does not look out of place in it. We can correct this now that we have posteriors. We compute the cross-covariance of each pair of parts
+# again, and weight each triplet by the probability that this pair is unbroken. For example, the text and the target belong together if the triplet
+# is clean or has a wrong reference, so their weight is $b_{clean} + b_{reference}$. Better correlations give better posteriors, so we
 # repeat the process for five **rounds**.
 #
 # The library's `evidence_by_round` does both. The first figure shows what each correction does to the estimate of σ. The second shows
@@ -303,8 +321,11 @@ with finding("The judge names the right kind for most triplets"):
     assert (belief.argmax(1) == kind).float().mean() > 0.5
 
 # %% [markdown]
-# In the first figure, which comes from one seed, each correction moves the estimate towards the true σ. In the second figure, each panel holds
-# the triplets of one true kind, and the right answer has the tallest bar in every panel. The judge names the right kind for most triplets, whereas
+# In the first figure, which comes from one seed, each correction moves the estimate towards the true σ. Without them, the judge calls most
+# triplets clean.
+#
+# In the second figure, each panel holds the triplets of one true kind. Its four bars are the mean posteriors that the judge gives those triplets, and
+# the right answer has the tallest bar in every panel. The judge names the right kind for most triplets, whereas
 # guessing would be right one time in four. We have not trained any network to get here.
 #
 # ## 5. Repairing a wrong text by borrowing another
@@ -313,8 +334,11 @@ with finding("The judge names the right kind for most triplets"):
 # pseudo-text for them. Our Gaussian allows something more direct: we can ask which *real* text in the training set would fit, and borrow it.
 #
 # To try the text $t_j$ of triplet $j$ on triplet $i$, we put it between triplet $i$'s two images, and call the joined vector $z_{ij}$. We
-# measure the fit by how much likelier the text becomes once we have seen the images, $\log p(t_j \mid \text{images}) - \log p(t_j)$. Subtracting
-# the second term stops common texts from winning everywhere. Up to a constant for each $i$, the fit is
+# could measure the fit by the text's likelihood given the images, but then common texts would win everywhere. So we ask how much *likelier*
+# the text becomes once we have seen the images: $\log p(t_j \mid \text{images}) - \log p(t_j)$.
+#
+# Our clean Gaussian gives the first term. A whitened text is modelled as a standard Gaussian, so subtracting $\log p(t_j)$ adds
+# $\tfrac12 t_j^\top t_j$. Leaving out the terms that are the same for every $j$, the fit is
 #
 # $$\text{fit}_{ij} = -\tfrac12 z_{ij}^\top \Sigma_{clean}^{-1} z_{ij} + \tfrac12 t_j^\top t_j$$
 #
@@ -345,30 +369,39 @@ show(
 )
 
 # %% [markdown]
-# Read each borrowed text in the right column against its two images. A borrowed text is only a guess, and is seldom right in every word. For that
-# reason, training does not commit to one text. At each epoch it draws one of the triplet's 32 best texts at random.
+# Read each borrowed text in the right column against its two images. In our saved run, each one names the target's colour correctly, which the given
+# texts do not. But none describes the change exactly, and a borrowed text can even have the change backwards. A borrowed text is only a guess, so
+# training does not commit to one. At each epoch it draws one of the triplet's 32 best texts at random.
 #
-# We make no attempt to find the very text that the shuffle took away. That would work only on shuffled noise, since in real data the true
-# text was never written.
+# After shuffling, a triplet's original text is still in the training set, attached to another triplet. We make no attempt to find it. That trick would
+# fail on real data, where nobody ever wrote the correct text for a wrong triplet.
 #
 # ## 6. The whole method: conesep_plus
 #
-# We can now assemble the method. `conesep_plus` applies $L_{robust}$ to three versions of each triplet, and weights each version by the judge's posteriors.
+# We can now assemble the method. `conesep_plus` applies $L_{robust}$ to three versions of each triplet, and gives each version a weight. The
+# weights use three quantities:
+#
+# - $b_{clean}$, $b_{reference}$ and $b_{text}$ are the judge's posteriors for this triplet, written without the index $i$.
+# - $\pi_{clean}$ is the judge's estimate of the share of clean triplets in the whole dataset.
+# - $m$ is 1 if the network's loss on this triplet is small, as in TME's clean set, and 0 otherwise.
 #
 # | version of the triplet | its weight |
 # | --- | --- |
 # | as it is given | $b_{clean} + \min(1,\, 2\pi_{clean}^2)\; m \,(1 - b_{clean})$ |
-# | **the text alone**, with the reference blanked | $b_{reference}$ |
+# | **the text alone**, with an average image's features in place of the reference | $b_{reference}$ |
 # | with **the borrowed text** | $(1 - \pi_{clean})^2 \; b_{text}$ |
 #
-# The first version counts as far as the triplet is believed to be clean. But a linear judge can mistake a difficult triplet for a wrong one, so we ask the
-# network for a **second opinion**: $m$ is 1 if the triplet's loss is small, and 0 otherwise. A triplet with a small loss gets back some of the weight
+# The first version's weight starts at $b_{clean}$, the probability that the triplet is clean. But a linear judge can mistake a difficult triplet for a
+# wrong one, so we use $m$ as the network's **second opinion**. A triplet with a small loss gets back some of the weight $1 - b_{clean}$
 # that the judge took away. The cleaner the whole dataset looks, the more it gets back.
 #
 # The second version is like TME's query without the reference, but it counts only for the triplets whose reference seems wrong.
 #
 # The third version counts for the triplets whose text seems wrong. A guessed text is worth the risk only when clean triplets are scarce, so its weight
 # falls to 0 as the dataset looks cleaner.
+#
+# There is no version for a wrong target, because that triplet leaves its query with no image to find. The exact forms of the weights, such as the
+# squares and the factor 2, were chosen by experiment, and do not follow from the Gaussians.
 
 # %%
 small_loss = torch.arange(count) % 2 == 0  # m; in training, the network's losses decide it each epoch
@@ -386,11 +419,11 @@ assert_close(weights, list(plus.weights(torch.arange(count))))
 # %% [markdown]
 # ## 7. Does conesep_plus work?
 #
-# ### Which of its parts matter?
+# ### Which of its ingredients matter?
 #
-# An **ablation** removes one part of a method and trains again. The figure shows stored ablations on wardrobe, and on Shoes, a dataset of
-# photographs with texts written by people. Each tick is one seed, and each dot is a mean. A dot to the left of the vertical line means that the
-# score fell, and so that the part was useful.
+# An **ablation** removes one ingredient of a method and trains again. The figure shows stored ablations on wardrobe, and on Shoes, a dataset of
+# photographs with texts written by people. Each dataset has a panel with no added noise (σ = 0), and a panel at σ = 0.8. Each tick is one seed, and
+# each dot is a mean. A dot to the left of the vertical line means that the score fell, and so that the ingredient was useful.
 
 # %%
 show(
@@ -401,24 +434,25 @@ show(
 )
 
 # %% [markdown]
-# Each part is useful in at least one case.
+# Each ingredient is useful in at least one case.
 #
 # - **The Gaussian judge.** Without the judge of sections 2 to 4, the method is just `small_loss`.
 #   At σ = 0.8, removing the judge lowers the score on wardrobe (−10.6 ± 3.1<!-- lead("the links", "conesep_plus", "wardrobe", study="plus", sigma=0.8) -->)
 #   and lowers it on Shoes (−5.3 ± 2.0<!-- lead("the links", "conesep_plus", "shoes", study="plus", sigma=0.8) -->).
-# - **The text alone.** At σ = 0.8, removing it lowers the score on wardrobe (−2.7 ± 2.3<!-- lead("the text alone", "conesep_plus", "wardrobe", study="plus", sigma=0.8) -->).
+# - **The text alone.** At σ = 0.8, removing this version of the triplets lowers the score on wardrobe (−2.7 ± 2.3<!-- lead("the text alone", "conesep_plus", "wardrobe", study="plus", sigma=0.8) -->).
 #   On Shoes the change is within noise (−0.3 ± 0.9<!-- lead("the text alone", "conesep_plus", "shoes", study="plus", sigma=0.8) -->).
-# - **The borrowed text.** At σ = 0.8, removing it lowers the score on wardrobe (−3.7 ± 2.5<!-- lead("the borrowed text", "conesep_plus", "wardrobe", study="plus", sigma=0.8) -->)
+# - **The borrowed text.** At σ = 0.8, training without borrowed texts lowers the score on wardrobe (−3.7 ± 2.5<!-- lead("the borrowed text", "conesep_plus", "wardrobe", study="plus", sigma=0.8) -->)
 #   and lowers it on Shoes (−2.5 ± 0.3<!-- lead("the borrowed text", "conesep_plus", "shoes", study="plus", sigma=0.8) -->).
-#   Could borrowing be cheating, by finding the true text that the shuffle moved elsewhere? We also
-#   [tested it with the true texts removed](../docs/results.md#when-the-true-text-is-absent), and the gain remained.
-# - **The second opinion.** Removing it lowers the score on clean Shoes (−1.2 ± 0.2<!-- lead("the pardon", "conesep_plus", "shoes", study="plus", sigma=0) -->).
-#   That is the case for which it was made, since the judge there distrusts many triplets that we never touched.
+#   Does borrowing work only because it happens to find each triplet's original text elsewhere in the training set? To check, we
+#   [deleted those original texts and trained again](../docs/results.md#when-the-true-text-is-absent). The gain remained.
+# - **The second opinion.** On Shoes at σ = 0, removing the second opinion lowers the score (−1.2 ± 0.2<!-- lead("the pardon", "conesep_plus", "shoes", study="plus", sigma=0) -->).
+#   There the judge distrusts many triplets although we added no noise. The second opinion was designed to rescue such triplets.
 #
 # ### How does it compare with the other methods?
 #
-# The next figure shows the stored scores at σ = 0.8 in the three settings of lesson 05. The first uses SigLIP, a stronger backbone whose image
-# and text encoders were trained together. Keep in mind that we designed our method on these two datasets, which the authors of the others did not.
+# The next figure shows the stored scores at σ = 0.8 in the three settings of lesson 05. The left panel uses SigLIP, a stronger backbone whose image
+# and text encoders were trained together. Keep in mind that our method has an advantage: we designed it on these two datasets, while the other
+# methods were designed on other data.
 
 # %%
 heavy = rows(published("main", None), noise="mixed", sigma=0.8)
@@ -437,20 +471,22 @@ show(plots.datasets_figure(heavy, compared, "Our extension and five other method
 #
 # The method's failures follow from its two assumptions.
 #
-# **It assumes that true parts are linearly related.** A linear judge cannot tell a wrong text from a true text that it does not understand. With
+# **It assumes that a clean triplet's parts are linearly related.** If a correct text relates to its images in some other way, the judge sees no
+# correlation, and takes the text for a wrong one. This shows in the judge's estimate of σ. With
 # no added noise, it estimates σ at 0.03<!-- runs("conesep_plus", "wardrobe", measure="called_noisy", sigma=0) --> on wardrobe, which is nearly right. On Shoes with `small` it estimates
 # 0.46<!-- runs("conesep_plus", "shoes", measure="called_noisy", sigma=0) -->, so on real data you should not read its estimate as the share of errors.
 #
-# **It assumes that a wrong part is independent of the other two.** That is true of a random shuffle, and of little else. Lesson 05 has two
-# other kinds of noise: hard noise, which shuffles texts among look-alike pairs of images, and realistic noise, such as one wrong word. We
-# compare our method with the best rival for each, with `small`.
+# **It assumes that a wrong part is independent of the other two.** That is true of a random shuffle, but most other mistakes stay close to the truth.
+# Lesson 05 has two other kinds of noise: hard noise, which shuffles texts among look-alike pairs of images, and realistic noise, such as one wrong
+# word. For each, we compare our method with its best rival, using the backbone `small`. One of these rivals is HABIT, a method from lesson 05 that
+# gives each triplet a weight.
 #
 # - Under hard noise on wardrobe, its gap to TME is within noise (−0.6 ± 1.9<!-- lead("conesep_plus", "tme", "wardrobe", noise="hard") -->).
 # - Under hard noise on Shoes, it is higher than InfoNCE, but by a small amount (+1.0 ± 0.1<!-- lead("conesep_plus", "infonce", "shoes", noise="hard") -->).
 # - Under realistic noise, its gap to HABIT is within noise on wardrobe (+0.3 ± 1.6<!-- lead("conesep_plus", "habit", "wardrobe", noise="realistic") -->)
 #   and within noise on Shoes (+0.5 ± 0.6<!-- lead("conesep_plus", "habit", "shoes", noise="realistic") -->).
 #
-# So the method's large gains belong to heavy, shuffled noise.
+# So we see large gains only under heavy noise that was made by shuffling.
 #
 # ## Exercises
 #
@@ -477,7 +513,8 @@ check_shrinkage(shrinkage)
 #     return shares[0] + shares[[3, 2, 1]]
 # ```
 #
-# Two parts belong together if the triplet is clean, or if its third part is the wrong one. So even at σ = 1, each pair of parts is intact in a third of the
+# Two parts belong together if the triplet is clean, or if the wrong part is the remaining one. For example, a wrong target leaves $C_{rt}$ intact.
+# So even at σ = 1, each pair of parts is intact in a third of the
 # triplets. That is why the judge works under such heavy noise.
 #
 # </details>
@@ -507,7 +544,8 @@ check_chance_strength(chance_strength)
 #     return torch.linalg.svdvals(x @ y / n)[:, 0].mean()
 # ```
 #
-# The result is a little under $c$. Halving it takes four times as many triplets, which is why the library keeps fewer components for a small dataset.
+# The result is a little under $c$. To halve $c$ you need four times as many triplets. A small dataset therefore has strong chance correlations, and the
+# library reduces them by keeping fewer components.
 #
 # </details>
 #
@@ -515,8 +553,10 @@ check_chance_strength(chance_strength)
 #
 # The tensor `joined`, of shape `[N, d]`, holds one vector $z$ for each triplet, and `covariance`, of shape `[d, d]`, is $\Sigma_{clean}$. The boolean
 # tensor `wrong`, of shape `[d]`, marks the components of one part. For each triplet, return $\log E$ for the hypothesis that this part is wrong,
-# minus $\log E$ for the hypothesis that the triplet is clean. The result has shape `[N]`. Do not invert a matrix: a Cholesky factor gives both terms of
-# $\log E$. What is the mean of your answer over clean triplets?
+# minus $\log E$ for the hypothesis that the triplet is clean. The result has shape `[N]`. What is the mean of your answer over clean triplets?
+#
+# Do not invert a matrix. Use `torch.linalg.cholesky`, which gives the **Cholesky factor**: the lower triangular matrix $R$ with $R R^\top = \Sigma$. Both terms
+# of $\log E$ can be computed from $R$.
 
 
 # %%
@@ -542,8 +582,8 @@ check_without_links(without_links)
 #     return evidence(covariance * (wrong[:, None] == wrong)) - evidence(covariance)
 # ```
 #
-# The mean is minus the mutual information between that part and the other two. So a part that says little about the others is hard to
-# catch when it is wrong.
+# The mean is the negative of the **mutual information** between that part and the other two, which measures how much the part tells us about them.
+# If a part tells us little about the others, the two hypotheses have nearly the same evidence. Such a part is hard to catch when it is wrong.
 #
 # </details>
 #
