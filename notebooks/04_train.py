@@ -21,9 +21,11 @@
 # coat, but in red. The model learns from **triplets**: a reference image, a text that says what to change, and the
 # target image. We make a share σ (`sigma`) of the triplets wrong on purpose, and train a method and a baseline on
 # them. By default the method is ConeSep (`conesep`), which is built to resist wrong triplets, and the baseline is
-# InfoNCE (`infonce`), the ordinary contrastive loss, which trusts every triplet.
+# InfoNCE (`infonce`), the ordinary loss for retrieval, which trusts every triplet. To **unlearn** a triplet is to
+# undo what the model has learned from it.
 #
-# **The report on this run comes first**, straight after the training. The lesson on how ConeSep works follows it.
+# **The report on this run comes first**, straight after the training. The lesson on how ConeSep works follows it. You
+# can read the report without knowing the settings below.
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Imports
@@ -94,6 +96,13 @@ runs = [run, baseline] if baseline else [run]
 
 # %% [markdown]
 # ## The report
+#
+# The model has two parts. A pretrained **backbone**, which we do not train, turns each image and text into numbers
+# called **features**. The **composer**, which we do train, turns the features of a reference and a text into one
+# vector, the **query**. The composer also gives each image a vector, and a search ranks the images by how close they
+# lie to the query. **Noise** means the wrong triplets. In the default, `mixed` noise, the wrong part may be the
+# reference, the text or the target. On the default dataset, the report also scores a search among only a few images
+# that all resemble the reference. In that search, the text has to tell the model which image is the target.
 
 # %% jupyter={"source_hidden": true} tags=["hide-input", "nbval-ignore-output"]
 # What was run, and the scores
@@ -118,10 +127,11 @@ report.say({"What this means": report.meaning(experiment, runs), "Files": report
 #
 # **It assumes** PyTorch and lessons 00 (noisy triplets), 01 (finding the suspects), 02 (anchors) and 03 (optimal
 # transport), and recalls what it needs from them. **It takes** about 40 minutes to read and, at the default settings,
-# about a minute to run.
+# a few minutes to run.
 #
-# This notebook is also the project's main job. To train with other settings, name them on the command line, as below,
-# and open `out.ipynb`. `docs/parameters.md` explains every setting.
+# This notebook is also the project's training script. The tool `papermill` runs a notebook from the command line, and
+# saves a copy with the new outputs. To train with other settings, name them as below, and then open `out.ipynb`.
+# `docs/parameters.md` explains every setting.
 #
 # ```
 # papermill notebooks/04_train.ipynb out.ipynb -p sigma 0.8
@@ -130,7 +140,10 @@ report.say({"What this means": report.meaning(experiment, runs), "Files": report
 # In JupyterLab, unfold the cell of default settings at the top and edit it there. After you change a setting, a cell
 # that would use values made with the old setting prints an "Out of date" note, which names the cells to run again.
 #
-# The figure shows the whole method, with this lesson's two parts outlined in blue.
+# The figure shows the whole method, from left to right. Geometric Fidelity Quantization (GFQ) decides which triplets
+# of a batch are suspects. Negative Boundary Learning (NBL, `nbl` in the code) gives each query an **anchor**, a
+# vector that stands for what the query does not ask for. BTU then sends each suspect's query towards its anchor. This
+# lesson's two parts, BTU and the loss, are outlined in blue. Sections 1 to 3 explain the symbols.
 
 # %%
 show(method_figure("BTU", "loss"), "04_overview")
@@ -145,10 +158,12 @@ show_links("parameters", "results", "paper", "glossary")
 # **gallery**, the collection of images being searched. The default dataset, **wardrobe**, is built in: it holds small
 # images of clothes, with generated colours, patterns and texts.
 #
-# To study wrong triplets, we make our own. With the default noise, a share $\sigma$ of the training triplets each
-# take a reference, a text or a target from another triplet. We keep a **noise record** of which triplets we changed.
-# We call those triplets *wrong*, and the others *truly clean*. The record is only for measuring: no method sees it,
-# except the `oracle`, a control that shows what perfect knowledge would be worth.
+# To study wrong triplets, we make our own. With the default noise, we pick a share $\sigma$ of the training triplets.
+# In each of them, we replace one part (the reference, the text or the target) with that part of another triplet. Now
+# and then the new part equals the old one, so the count of wrong triplets can fall just short of that share. We keep
+# a **noise record** of which triplets we changed. We call those triplets *wrong*, and the others *truly clean*. The
+# record is only for measuring: no method sees it, except the `oracle`, a control that shows what perfect knowledge
+# would be worth.
 #
 # A frozen, pretrained **backbone** turns each image and each text into features. That is done once, and the features
 # are cached. Wardrobe's default backbone is called `small`, and consists of ResNet-18 for images and MiniLM for
@@ -158,13 +173,15 @@ show_links("parameters", "results", "paper", "glossary")
 # - the query $F_c$, made from the reference and the text;
 # - the target $F_t$, made from the target image;
 # - the query's **anchor** $F_{neg}$ (`negative` in the code), which is made from the same reference and text as the
-#   query, but is trained to point in an unrelated direction.
+#   query, but is trained to lie at right angles to the query. The anchor gives a suspect query somewhere to go other
+#   than its target.
 #
 # We write $s$ for the cosine of two vectors, and $S_{ij} = s(F_{c,i}, F_{t,j})$. So $S_{ii}$ says how well query $i$
 # matches its own target.
 #
-# The next cell shows some of this run's training triplets, each in the order reference, text, target. If the dataset
-# consists of embeddings, there are no images to show.
+# The next cell first counts the texts that are empty or too long for the backbone, which is worth checking on your
+# own data. It then shows some of this run's training triplets, each in the order reference, text, target. (If you
+# supply ready-made features with `-p dataset embeddings`, there are no images to show.)
 
 # %%
 text_counts = experiment.source.text_counts
@@ -184,8 +201,9 @@ if has_images:
 # anchor. We say that a query "goes" to a destination when the loss raises the cosine between the two.
 #
 # BTU first needs to know which triplets are suspects. That is the job of **Geometric Fidelity Quantization** (GFQ),
-# from lesson 01. GFQ measures a **boundary**, the cosine that a query and a target reach when their images are
-# random. A triplet's **fidelity** is 0 while $S_{ii}$ is below the boundary, and rises as $S_{ii}$ passes the
+# from lesson 01. GFQ feeds the model images of random pixels as references and targets, and measures the mean cosine
+# between the resulting queries and targets. That cosine is the **boundary**: the level that a meaningless triplet
+# reaches. A triplet's **fidelity** is 0 while $S_{ii}$ is below the boundary, and rises as $S_{ii}$ passes the
 # boundary. By default, GFQ takes the share $\omega$ of the batch with the lowest fidelity and calls those triplets
 # **noisy**. The other triplets form the **clean set**. This **clean/noisy partition** is only the model's guess, so a
 # triplet that is called noisy may be truly clean.
@@ -197,7 +215,8 @@ if has_images:
 #
 # Each query has $2B$ possible destinations: the $B$ targets of the batch, and then its $B$ anchors. The matrix $Z$
 # (`joint` in the code) has one row for each query, and holds the query's cosine with every destination. The cost $C$
-# makes it cheap for a query to go to a destination that is already similar.
+# is 1 minus that cosine. So the closer a destination already is to a query, the cheaper it is for the query to go
+# there.
 #
 # $$Z = \big[\, s(F_{c,i}, F_{t,j}) \;\big|\; s(F_{c,i}, F_{neg,j}) \,\big], \qquad C = 1 - Z$$
 
@@ -290,11 +309,11 @@ assert_close(labels, btu.soft_labels(plan, clean, 0.7))
 # %% [markdown]
 # ### Step 5: the unlearning loss
 #
-# The soft label says where each query should go. Where the query points at present is given by a softmax of its row
-# of $Z$, with temperature $\tau$, and we call that softmax the query's **preference**. The unlearning loss $L_{ul}$
-# draws the preference towards the soft label, for clean and noisy queries alike. It uses the KL divergence, which is
-# a cross-entropy minus a constant. The divergence is zero when the preference equals the label, so the pull stops
-# once the query has arrived.
+# The soft label says where each query should go. We also need to know where the query points now. For that, we divide
+# its row of $Z$ by a temperature $\tau$ and take the softmax. We call the result the query's **preference**. The
+# unlearning loss $L_{ul}$ draws the preference towards the soft label, for clean and noisy queries alike. It uses the
+# KL divergence, which is a cross-entropy minus a constant. The divergence is zero when the preference equals the
+# label, so the pull stops once the query has arrived.
 #
 # $$L_{ul} = \frac1B \sum_i \mathrm{KL}\big(Y_i \,\Vert\, \mathrm{softmax}(Z_i / \tau)\big)$$
 
@@ -310,21 +329,23 @@ assert_close(unlearning_loss(joint, labels, 0.07), btu.unlearning_loss(joint, la
 # %% [markdown]
 # That is all of BTU. It is used only in training, so it adds nothing to the time of a search.
 #
-# The paper and its authors' code differ on these steps. We did not have the paper's full text, so we follow its
-# equations as a public reading note restates them. `docs/paper.md` lists each difference.
+# The paper and its authors' code differ on these steps. We did not have the paper's full text, so we took its
+# equations from notes that a reader of the paper has published. `docs/paper.md` lists each difference.
 #
 # ## 3. ConeSep's whole loss in a training loop
 #
-# Retrieval itself is learned by $L_{robust}$, a contrastive loss from lesson 02. Let $p$ be the softmax of each row
-# of $S/\tau$. For query $i$, the ordinary loss, InfoNCE, is $-\log p_{ii}$, which is huge when the target is wrong.
-# $L_{robust}$ is $-\sum_{j \ne i} \log(1 - p_{ij})$. It pushes the other targets away from the query, and pulls only
-# weakly on a target that looks hopeless.
+# Retrieval itself is learned by $L_{robust}$, from lesson 02. It is a **contrastive** loss, which means that it
+# compares each query's own target with the other targets in the batch. Let $p$ be the softmax of each row of
+# $S/\tau$. For query $i$, the ordinary loss, InfoNCE, is $-\log p_{ii}$, which is huge when the target is wrong.
+# $L_{robust}$ is $-\sum_{j \ne i} \log(1 - p_{ij})$. It lowers the probabilities of the other targets. Since a row of
+# $p$ sums to 1, that also raises $p_{ii}$, and so pulls the query towards its own target. But when $p_{ii}$ is tiny,
+# as it often is for a wrong triplet, this pull is weak.
 #
 # ConeSep adds further terms to $L_{robust}$, in two stages. The first few epochs are the **warm-up**, in which two
 # losses shape the anchors. The query-oriented loss $L_{intra}$, with weight $\zeta$, holds each anchor at right
-# angles to its query. The target-oriented loss $L_{inter}$, with weight $\nu$, asks each anchor to be unlike its own
-# target and like the other targets. After the warm-up, the unlearning loss takes the place of $L_{inter}$, with
-# weight $\kappa$:
+# angles to its query. The target-oriented loss $L_{inter}$, with weight $\nu$, asks each anchor to be the reverse of
+# a good query: unlike the target of its own triplet, and like the batch's other targets. After the warm-up, the
+# unlearning loss takes the place of $L_{inter}$, with weight $\kappa$:
 #
 # $$\text{loss} = L_{robust} + \zeta L_{intra} + \kappa L_{ul}$$
 #
@@ -390,15 +411,16 @@ trial = gradient = expected_gradient = None  # with BLIP-2, these take gigabytes
 # each epoch it evaluates the model and saves a checkpoint. If training is stopped, running it again resumes from the
 # checkpoint. If the run is already finished, it is loaded. A baseline gets the same noise, composer, first weights,
 # dropout and batches as the method, so that the comparison is fair. The "untrained" model in the report is that same
-# composer before its first step. Over the `small` backbone, an untrained composer can only guess. Over a backbone
-# such as `siglip`, which was pretrained to match texts to images, an untrained composer is already a serious rival.
+# composer before its first step. With the `small` backbone, an untrained composer can only guess. Some other
+# backbones, such as `siglip`, were pretrained to match texts to images. With those, even an untrained composer
+# retrieves well, so check that training has improved on it.
 #
 # The next figure has a panel of training losses for each method that was trained. In a panel for ConeSep, the term
 # `inter` gives way to `unlearning` when the warm-up ends. From then on two terms compete: $L_{ul}$ draws suspect
 # queries towards their anchors, while $L_{intra}$ holds queries and anchors apart. So `intra` can jump at that point.
 #
 # Do not compare the heights of curves between methods. The losses are different functions, and on noisy data a lower
-# loss can simply mean that more wrong triplets have been memorised.
+# loss can simply mean that more wrong triplets have been **memorised**, that is, learned by heart.
 
 # %%
 show(run_plots.loss_figure(runs), "04_losses")
@@ -409,11 +431,12 @@ show(run_plots.loss_figure(runs), "04_losses")
 # We now open the noise record, and compare it with the trained model's opinion of its training triplets. The figure
 # shows the fidelity of each kind of triplet. All triplets at or below the boundary pile up at 0.
 #
-# Under the figure are the measures of how well the noise was found. Every method gives each triplet a **trust**.
-# ConeSep's trust is the fidelity, and other methods use a measure of their own, or $S_{ii}$. **AUROC** is the chance
-# that a random truly clean triplet is trusted more than a random wrong triplet, so 0.5 is guessing and 1 is perfect.
-# We also measure the AUROC against wrong texts alone, because the two images cannot give that kind of noise away.
-# **Purity** is the share of the clean set that is truly clean.
+# Under the figure are the measures of how well the noise was found. Every method gives each triplet a **trust**, a
+# number that is higher when the triplet seems clean. ConeSep's trust is the fidelity. For a method with no such
+# measure of its own, such as InfoNCE, we use $S_{ii}$. **AUROC** is the chance that a random truly clean triplet is
+# trusted more than a random wrong triplet, so 0.5 is guessing and 1 is perfect. A second AUROC compares the truly
+# clean triplets with only those whose text is wrong. In such a triplet the reference and the target still look alike,
+# so the model must read the text to catch the error. **Purity** is the share of the clean set that is truly clean.
 
 # %% tags=["nbval-ignore-output"]
 show(run_plots.fidelity_figure(run), "04_fidelity")
@@ -424,17 +447,19 @@ report.say({"In this run": report.noise_found(run)})
 #
 # A partition can err in two ways, even when the AUROC is high. GFQ calls a fixed share $\omega$ of each batch noisy,
 # whatever the true amount of noise. If fewer triplets than that are wrong, some truly clean triplets must be called
-# noisy. If more are wrong, some wrong triplets must stay in the clean set, as exercise 1 works out. A hard label
-# would stake everything on the partition: it would put full weight on a wrong target, or send a good triplet's query
-# all the way to its anchor.
+# noisy. That happens at the default settings, where half of the triplets are called noisy and only a fifth are wrong.
+# If more than the share $\omega$ are wrong, some wrong triplets must stay in the clean set, as exercise 1 works out.
+# A hard label would stake everything on the partition: it would put full weight on a wrong target, or send a good
+# triplet's query all the way to its anchor.
 #
 # The soft label limits the harm in two ways. First, only a share $1 - \gamma$ of the soft label is the hard label.
 # The rest follows what the model already finds similar. So a truly clean triplet that is called noisy, and is
 # therefore barred from its own target, may still lean towards other targets that resemble its own.
 #
-# Second, the plan puts a cap on confidence. A destination has room for only half of one query's mass, so no entry of
-# $\bar P$ is above about $1/2$. No entry of $Y$ is then above about $\gamma/2 + (1 - \gamma)$, which is 0.65 at
-# $\gamma = 0.7$. Unless $\gamma$ is 0, $L_{ul}$ never asks for a triplet, right or wrong, to be fitted all the way.
+# Second, the plan puts a cap on confidence. A query holds a mass of $1/B$, but a destination has room for only
+# $1/(2B)$. So a query can send at most half of its mass to any one destination, and no entry of $\bar P$ is above
+# about $1/2$. No entry of $Y$ is then above about $\gamma/2 + (1 - \gamma)$, which is 0.65 at $\gamma = 0.7$. Unless
+# $\gamma$ is 0, $L_{ul}$ never asks for a triplet, right or wrong, to be fitted all the way.
 #
 # The next figure applies BTU's steps to eight training triplets, as the trained model sees them. Each row is one
 # query, and the four with the lowest fidelity are called noisy. A query's own target lies on the diagonal of the left
@@ -442,7 +467,8 @@ report.say({"In this run": report.noise_found(run)})
 # them, as ConeSep does.) In the plan, look at how much of each row's mass has to go to other triplets' columns.
 #
 # In JupyterLab, move $\gamma$ to 0, and the soft label becomes the hard label. Raise $\varepsilon$, and the plan
-# spreads almost evenly over the open routes, which amounts to ordinary label smoothing.
+# spreads almost evenly over the open routes, which amounts to ordinary **label smoothing**: taking some weight off
+# the labelled class and sharing it equally among the classes.
 
 # %%
 some = torch.randperm(len(experiment.data), generator=torch.Generator().manual_seed(0))[:8]
@@ -469,13 +495,15 @@ explore(
 # %% [markdown]
 # ## 6. Examples of what the model retrieves
 #
-# A mean score hides what happened to single queries, so we now look at four of them. If a baseline was trained, we
-# divide the rank of each query's target under our method by its rank under the baseline, and take the two queries
-# with the best ratio and the two with the worst. Without a baseline, we take our method's two best and two worst
-# queries. Either way these are extremes, and not typical cases.
+# A mean score hides what happened to single queries, so we now look at four of them. A target's **rank** is its place
+# in the search results, so rank 1 is best. If a baseline was trained, each target has two ranks, one from each model.
+# We show the two queries on which our method gains most and the two on which it loses most, judged by the ratio of
+# the two ranks. Without a baseline, we take our method's two best and two worst queries. Either way these are
+# extremes, and not typical cases.
 #
-# Each row shows the first five images that our method retrieved, with the labelled target framed in blue. If the
-# dataset has several categories, this section uses the first, which on FashionIQ is the dresses.
+# Each row shows the first five images that our method retrieved, with the labelled target framed in blue. Some
+# datasets are scored in separate parts, and this section then uses the first part. On the fashion benchmark
+# FashionIQ, that part is the dresses.
 
 # %% tags=["nbval-ignore-output"]
 ours, retrieval = run.config.method, experiment.retrieval(run.composer)
@@ -509,9 +537,10 @@ else:
 # %% [markdown]
 # ### Misses that are really right answers
 #
-# A benchmark labels one target for each query, yet other images may fit the query equally well. Such an image is a
-# **false negative** of the labels, and retrieving it counts as a miss. The more false negatives there are, the more
-# R@1 understates the model.
+# A benchmark labels one target for each query, yet other images may fit the query equally well. Such an image is
+# called a **false negative**, because the labels treat it as a wrong answer though it is a right one. A query whose
+# first result is not the labelled target counts as a **miss at rank 1**, even if that result is a false negative. The
+# more false negatives there are, the more R@1 understates the model.
 #
 # On wardrobe we can count these misses, because we know every image's category, colour and pattern: an image fits if
 # all three equal the target's. On other datasets we can only recognise exact copies of the target, so the count is a
@@ -552,14 +581,19 @@ else:
 # backbone.
 #
 # We first warm up a fresh model. We say that the model **remembers** a triplet if the triplet's query ranks its own
-# target in the top 1% of all training targets. Among the triplets that are remembered after the warm-up, we follow
-# three groups: the wrong triplets, the 400 truly clean triplets whose queries lie closest to a wrong triplet's query,
-# and the 400 that lie farthest away.
+# target in the top 1% of all training targets. We take the triplets that are remembered after the warm-up, and follow
+# three groups of them:
+#
+# - the wrong triplets;
+# - their clean neighbours, the 400 truly clean triplets whose queries lie closest to a wrong triplet's query;
+# - the 400 truly clean triplets whose queries lie farthest from any wrong triplet's query.
 #
 # Three copies of the model then train for 60 more steps. The first uses $L_{robust}$ alone, the second adds gradient
 # ascent, and the third adds BTU and $L_{intra}$. We give each copy the noise record in place of GFQ's partition. So
-# gradient ascent never pushes on a truly clean triplet directly, and any harm to such a triplet is backlash. Perfect
-# unlearning would fall to 0 in the figure's first panel, and stay at 100 in the other two.
+# gradient ascent never pushes on a truly clean triplet directly, and any harm to such a triplet is backlash.
+#
+# The figure has a panel for each group, which shows the percentage of the group that is still remembered. With
+# perfect unlearning, the curve would fall to 0 in the first panel, and stay at 100 in the other two.
 
 
 # %% tags=["nbval-ignore-output"]
@@ -657,12 +691,12 @@ if demonstrated:
 #   behave differently.
 # - **Gradient ascent starts well.** In the figure, the first ten steps of gradient ascent forget some wrong triplets
 #   at little cost. Its flaw is that nothing tells it when to stop.
-# - **BTU forgets little.** After BTU, the model still remembers most of the wrong triplets. So whatever BTU does for
-#   the score here, it hardly does by erasing them.
+# - **BTU forgets little.** After BTU, the model still remembers most of the wrong triplets. So if BTU helps the score
+#   here, erasing the wrong triplets can hardly be the reason.
 #
 # BTU may instead work through the cap on confidence from section 5, which does not need a good partition. This
-# experiment does not test that idea. Lesson 05 does, starting from a control that calls a *random* half of each batch
-# noisy. You can train that control with `-p method conesep_random`.
+# experiment does not test that idea. Lesson 05 tests it with a control, a version of ConeSep that ignores the
+# fidelity and calls a *random* half of each batch noisy. You can train that control with `-p method conesep_random`.
 #
 # ## Exercises
 #
@@ -719,8 +753,9 @@ check_unlearning_gradient(unlearning_gradient)
 # ```
 #
 # The gradient is zero when the preference equals the label. The gradient of $L_{ascent}$ with respect to $S_{ii}$ is
-# proportional to $1 - p_{ii}$. So it nears zero only for a triplet that is fully fitted, and it *grows* as the
-# triplet is forgotten.
+# proportional to $1 - p_{ii}$. That is near zero only when $p_{ii}$ is near 1, which is the opposite of what
+# unlearning wants. As the triplet is forgotten, $p_{ii}$ falls and the gradient *grows*, so gradient ascent has no
+# place to stop.
 #
 # </details>
 #
@@ -781,8 +816,9 @@ check_label_marginal_plan(label_marginal_plan)
 # ## What we found
 #
 # BTU has five short steps: the cost, the mask, the plan, the soft label and the loss. It sends a suspect query
-# towards its anchor, with a label that is soft because the clean/noisy partition makes mistakes. Here is a summary of
-# this run.
+# towards its anchor, with a label that is soft because the clean/noisy partition makes mistakes. In section 7's
+# experiment on wardrobe, BTU spared the clean triplets, which gradient ascent did not, but it also erased few of the
+# wrong ones. Here is a summary of this run.
 
 # %% jupyter={"source_hidden": true} tags=["hide-input", "nbval-ignore-output"]
 # The summary, and the scores for the terminal

@@ -17,10 +17,12 @@
 # %% [markdown]
 # # 07 · Beyond triplets: noisy image-text pairs
 #
-# So far the course has been about triplets. The study of wrong training examples in retrieval began with a simpler
-# case. Models that match images with texts learn from pairs gathered on the web, and many of those captions do not
-# describe their image. This is **noisy correspondence** in its classic setting. In this lesson we see how a wrong
-# pair differs from a wrong class label, build the standard remedies, and find out which of them ConeSep inherited.
+# So far the course has been about **triplets** (a reference image, a text that asks for a change, and a target
+# image), and about ConeSep, a method for training when some triplets are wrong. The study of wrong training examples
+# in retrieval began with a simpler case. Models that match images with texts learn from pairs gathered on the web,
+# and many of those captions do not describe their image. When the parts of a training example do not belong together,
+# we speak of **noisy correspondence**. In this lesson we see how a wrong pair differs from a wrong class label, build
+# the standard remedies, and find out which of them ConeSep inherited.
 #
 # **You will be able to** say why noisy correspondence is not label noise, write five standard remedies in a few lines
 # each, and place ConeSep among them.
@@ -29,9 +31,10 @@
 # [00](00_ntc_noise.ipynb) to [04](04_train.ipynb). The [glossary](../docs/glossary.md) lists the notation. **It
 # takes** about 35 minutes to read and a minute to run.
 #
-# You can change the constants below and run the lesson again. If a sentence about a result no longer holds, a note
-# beside that sentence will say so. After you change a constant, a cell that would use values made with the old one
-# prints an "Out of date" note, which names the cells to run again.
+# Each constant below is explained where the lesson first needs it. You can change the constants and run the lesson
+# again. If a sentence about a result no longer holds, a note beside that sentence will say so. After you change a
+# constant, a cell that would use values made with the old one prints an "Out of date" note, which names the cells to
+# run again.
 
 # %%
 import math
@@ -75,9 +78,10 @@ assert 1 <= WARMUP <= EPOCHS, "WARMUP must be from 1 to EPOCHS."
 # **look**, which consists of three attributes: a category, a colour and a pattern. We write the garment's caption
 # from its look.
 #
-# A frozen ResNet-18 turns each image into features, and a frozen MiniLM does the same for each caption. (Together
-# they are the course's `small` backbone.) The two networks were trained separately, so nothing yet connects the word
-# "teal" with the colour teal. That connection is what we will train.
+# A frozen ResNet-18 turns each image into a vector of features. MiniLM, a small language model that is also frozen,
+# does the same for each caption. (The course calls such pretrained networks a **backbone**, and this one is named
+# `small`.) The two networks were trained separately, so nothing yet connects the word "teal" with the colour teal.
+# That connection is what we will train.
 #
 # We train on `PAIRS` pairs. For testing we take other garments, one of each look, so that every test image has
 # exactly one right caption and every test caption has exactly one right image.
@@ -98,10 +102,10 @@ texts = standardised(experiment.source.cache.texts(captions)[everything])  # [im
 test = torch.tensor(list({looks[i]: i for i in experiment.dataset.evaluation[0].gallery.tolist()}.values()))
 
 # %% [markdown]
-# To make noise, we choose a share $\sigma$ of the pairs and pass their captions round among themselves. Afterwards,
-# `partner[i]` is the image whose caption pair $i$ holds. We call a pair **clean** if its caption gets all three
-# attributes right, and **wrong** otherwise. We know which pairs are which, but we use that knowledge only to measure
-# the methods.
+# To make noise, we choose a share $\sigma$ (`SIGMA`) of the pairs and pass their captions round among themselves.
+# Pair $i$ keeps image $i$, but now has the caption that was written for image `partner[i]`. We call a pair **clean**
+# if its caption gets all three attributes right, and **wrong** otherwise. We know which pairs are which, but we use
+# that knowledge only to measure the methods.
 
 
 # %%
@@ -131,12 +135,13 @@ print(f"{len(test)} test pairs. Training pairs with 0, 1, 2 and 3 attributes rig
 #
 # The older problem is the **noisy label**. If we keep only the colour word of each caption, we get an example of it:
 # a classification task in which many labels are wrong. Such a task has a helpful structure. There are few classes,
-# and each class has many examples. Among the images of one colour, the right label is still the commonest, so a
-# simple classifier can outvote the noise. We can then *correct* each label to the classifier's prediction.
+# and each class has many examples. Take all the red images. Their wrong labels are scattered over the other colours,
+# so "red" is still their commonest label, and a simple classifier can outvote the noise. We can then *correct* each
+# label to the classifier's prediction.
 #
 # Does the same trick work for pairs? To find out, we treat each different caption as a class of its own. The next two
-# cells train a linear classifier (a ridge regression onto the labels) for each of the two tasks, and count the wrong
-# labels that it repairs.
+# cells train a linear classifier for each of the two tasks, and count the wrong labels that it repairs. The
+# classifier is fitted to one-hot labels by least squares, with a penalty on large weights.
 
 
 # %%
@@ -174,11 +179,12 @@ with finding("Correction repairs most wrong colours, but few wrong captions"):
 # correspondence apart from noisy labels:
 #
 # - **There is no list of classes to choose from.** We can ask whether a pair matches, but we can seldom say what the
-#   right caption is. Many methods for noisy labels estimate how often one class is mistaken for another, and pairs
-#   have no such table.
+#   right caption is. Many methods for noisy labels rely on a table of how often each class is mistaken for each other
+#   class. Without classes, we cannot build that table.
 # - **A caption can be partly wrong,** as the first figure shows. It may have the colour right and the garment wrong.
-# - **One error does harm twice.** The loss pulls a wrong pair together. It also pushes the caption away from any
-#   image in the batch that the caption does describe.
+# - **One error does harm twice.** A matching model is trained to pull each caption towards its own image, and to push
+#   it away from the batch's other images. So a wrong caption is pulled towards an image that it does not describe. It
+#   is also pushed away from any image in the batch that it does describe.
 #
 # ## 3. A two-tower model, and how it memorises wrong pairs
 #
@@ -276,18 +282,20 @@ with finding("as their loss falls, the recall falls too"):
 
 # %% [markdown]
 # The figure shows one seed. The loss of the clean pairs falls first, because they all follow one rule, which the
-# model can learn. The wrong pairs follow no rule and must be learned one by one, and as their loss falls, the recall
-# falls too. This is the **memorisation effect**, which lesson 00 showed for triplets and which was first seen with
-# noisy labels. It gives us an opportunity. After a few epochs of **warm-up**, and before the wrong pairs are
-# memorised, a small loss is a sign of a clean pair.
+# model can learn. The recall rises during this early stage. The wrong pairs follow no rule and must be learned one by
+# one. That takes longer, and as their loss falls, the recall falls too, before it levels off. This is the
+# **memorisation effect**, which lesson 00 showed for triplets and which was first seen with noisy labels. It gives us
+# an opportunity. We can train on every pair for a few epochs, which are called the **warm-up**. At that point most
+# wrong pairs are not yet memorised, so a small loss is a sign of a clean pair.
 #
 # ## 4. Five remedies
 #
 # ### Remedy 1: select pairs with a mixture of two Gaussians
 #
 # We would like to train only on the pairs with a small loss, so we must decide where "small" ends. Suppose that the
-# $N$ losses come from two Gaussians, a low one for the clean pairs and a high one for the wrong pairs. Gaussian $k$
-# has a share $\pi_k$ of the pairs, a mean $\mu_k$ and a variance $v_k$.
+# losses of the $N$ training pairs come from two Gaussians, a low one for the clean pairs and a high one for the wrong
+# pairs. Such a model is called a **mixture**. Gaussian $k$ has a share $\pi_k$ of the pairs, a mean $\mu_k$ and a
+# variance $v_k$. We write $\mathcal N$ for a Gaussian's density.
 #
 # If we knew those numbers, Bayes' rule would give the probability $w_{ik}$ that loss $i$ came from Gaussian $k$. If
 # instead we knew the probabilities, each Gaussian's numbers would be weighted averages of the losses.
@@ -298,7 +306,8 @@ with finding("as their loss falls, the recall falls too"):
 # \pi_k = \frac1N \sum_i w_{ik}, \quad \mu_k = \frac{\sum_i w_{ik} \ell_i}{\sum_i w_{ik}}, \quad
 # v_k = \frac{\sum_i w_{ik} (\ell_i - \mu_k)^2}{\sum_i w_{ik}}$$
 #
-# A pair's weight in training is then its probability of coming from the low Gaussian.
+# The weight $w_i$ that `fit` gives to pair $i$ is then $w_{ik}$ for the low Gaussian: the probability that the pair
+# is clean.
 
 
 # %%
@@ -330,7 +339,8 @@ assert_close(two_gaussians(made_up)[1].tolist(), sorted(theirs.means_[:, 0].toli
 
 # %% [markdown]
 # The next figure fits the mixture to the losses that we recorded in section 3. The bars are the losses, coloured by
-# the truth, which EM never sees. The curves are the two Gaussians. One slider chooses the epoch, and the other
+# the truth, which EM never sees. The curves are the two Gaussians. The title compares EM's estimate of the share of
+# clean pairs with the true share, both out of all the training pairs. One slider chooses the epoch, and the other
 # chooses the number of steps of EM.
 
 
@@ -387,10 +397,13 @@ def co_teach(partner, seed):
 # %% [markdown]
 # ### Remedy 3: soften the margin, as NCR does
 #
-# For a long time, matching models were trained with a **hinge** loss. It asks that a pair's cosine exceed the cosine
-# of every other pairing of its image or its caption by a **margin** $m$. The paper that named noisy correspondence
-# proposed a method called NCR, which gives each pair its own margin $m_i$. The less a pair is trusted, the smaller
-# its margin is, so a partly wrong pair faces a milder demand:
+# For a long time, matching models were trained with a **hinge** loss. The other captions and images in a pair's batch
+# are called its **negatives**. The hinge loss asks an image to be closer to its own caption than to any negative
+# caption, by at least a **margin** $m$ in cosine. It asks the same of a caption and the negative images.
+#
+# The paper that named noisy correspondence proposed the Noisy Correspondence Rectifier (NCR), which gives each pair
+# its own margin $m_i$. This is the **soft margin**. The less a pair is trusted, the smaller its margin is, so a
+# partly wrong pair faces a milder demand:
 #
 # $$m_i = m\, \frac{10^{w_i} - 1}{9}, \qquad \ell_i = \sum_{j \ne i} [m_i - S_{ii} + S_{ij}]_+ + [m_i - S_{ii} + S_{ji}]_+$$
 #
@@ -420,16 +433,18 @@ def soft_margin_selected(similarity, weights):
 # %% [markdown]
 # ### Remedy 4: a robust loss that learns from the negatives
 #
-# The statement "this image matches this caption" is false for a share $\sigma$ of the pairs. The statement "this
-# image does *not* match that other caption" is nearly always true, however noisy the data are. The **complementary
-# loss**, from a method called RCL, trains on the second kind of statement alone. Let $p_{ij}$ be the softmax of row
-# $i$ of $S/\tau$. The loss for that row is below, and we add the same loss for the columns.
+# A loss is called **robust** if wrong pairs do it little harm even when they stay in the training set. The statement
+# "this image matches this caption" is false for a share $\sigma$ of the pairs. The statement "this image does *not*
+# match that other caption" is nearly always true, however noisy the data are. The **complementary loss**, from a
+# method called RCL (Robust Cross-modal Learning), trains on the second kind of statement alone. Let $p_{ij}$ be the
+# softmax of row $i$ of $S/\tau$. The loss for that row is below, and we add the same loss for the columns.
 #
 # $$\ell_i = -\sum_{j \ne i} \log(1 - p_{ij})$$
 #
-# You have met this loss before: it is ConeSep's $L_{robust}$, from lesson 02. InfoNCE pulls hardest on the pairs that
-# the model disbelieves. The complementary loss hardly pulls on those pairs at all, because $p_{ii}$ is then too small
-# to affect the other probabilities. The loss needs no warm-up and no selection.
+# You have met this loss before: it is ConeSep's $L_{robust}$, from lesson 02. Consider a pair that the model
+# disbelieves, so that $p_{ii}$ is tiny. InfoNCE pulls hardest on just such a pair. The complementary loss depends on
+# $S_{ii}$ only through the softmax's denominator, of which this pair is a tiny part. So the complementary loss hardly
+# pulls on the pair at all. The loss needs no warm-up and no selection.
 
 
 # %%
@@ -444,8 +459,8 @@ def complementary(similarity, weights):
 #
 # The remedy that is used most on large datasets is also the plainest. We score every pair once, with a fixed model
 # that was trained on other data, and drop the pairs that score below a threshold. For example, the dataset LAION-400M
-# kept the pairs to which CLIP gave a cosine of at least 0.3. A fixed model cannot memorise our wrong pairs, but its
-# own mistakes pass into our training set.
+# was filtered with CLIP, a large pretrained two-tower model. The dataset kept the pairs to which CLIP gave a cosine
+# of at least 0.3. A fixed model cannot memorise our wrong pairs, but its own mistakes pass into our training set.
 #
 # In place of CLIP, we train a pair of towers on 300 clean pairs from outside the training set, and we let the mixture
 # of remedy 1 set the threshold. Keep in mind that those clean pairs are knowledge that the other remedies lack.
@@ -477,8 +492,10 @@ def filtered(partner):
 # ## 5. Comparing the remedies
 #
 # We now train every method once for each seed. All methods get the same towers, learning rate and number of epochs,
-# and none is tuned. A seed decides the noise, the first weights and the batches. We add two rows for reference: the
-# fixed model of remedy 5 by itself, and an **oracle**, which is told which pairs are clean and trains on those alone.
+# and none is tuned. A seed decides the noise, the first weights and the batches. The remedies appear in the table in
+# order, and remedy 3 has two rows, without and with selection. The other four rows are for reference. Plain InfoNCE
+# and the plain hinge loss trust every pair. The fixed model of remedy 5 is also scored by itself. Last comes an
+# **oracle**, which is told which pairs are clean and trains on those alone.
 #
 # The table gives each method's R@1 in both directions, as a mean over the seeds. Its last column is the method's
 # difference from plain InfoNCE, averaged over the two directions, with a 95% confidence interval. As in lesson 05, we
@@ -530,41 +547,51 @@ with finding("Training on the filtered pairs gives a recall that the fixed model
     assert above("filtered by a fixed model", by_seed["the fixed model itself"])
 
 # %% [markdown]
-# In the figure, each tick is a seed and each dot is the mean. Every sentence in this list is checked against the 95%
-# interval of its difference:
+# In the figure, each tick is a seed and each dot is the mean. Amber marks the two rows that use the 300 extra clean
+# pairs, and grey marks the oracle. The code above checks each comparison in this list against its 95% interval:
 #
 # - **Trusting every pair is ruinous.** InfoNCE and the plain hinge loss both reach under half of the oracle's recall.
 # - **Selection works.** The mixture and co-teaching each recover most of the distance from InfoNCE to the oracle.
 # - **Softening needs selection.** By itself, the soft margin also stays under half of the oracle's recall. The soft
-#   margin raises the recall once the suspect pairs are left out.
+#   margin raises the recall once the suspect pairs are left out. We did not try selection with a fixed margin, so the
+#   gain may come from the selection alone.
 # - **A robust loss works alone.** The complementary loss raises the recall with no selection at all.
 # - **A modest model can be a good filter.** Training on the filtered pairs gives a recall that the fixed model itself
-#   does not reach. Judging whether one pair matches is an easier task than finding the right caption among hundreds.
+#   does not reach. In other words, the new model outdoes the model that chose its data. The likely reason is that a
+#   filter only has to judge whether one pair matches, which is easier than finding the right caption among hundreds.
 #
 # This is one small problem at one level of noise, so trust the large differences, and not the order of methods that
 # lie close together. Set `SIGMA` to 0.2 or 0.8, and see which of the findings still hold.
 #
 # ## 6. Where ConeSep stands in the field
 #
-# Remedies 1 and 2 both select pairs, so our five remedies use four strategies. Nearly every published method is a mix
-# of these four. The table sorts some well-known methods by their strategy and by the kind of data that they were made
-# for.
+# Remedies 1 and 2 both select pairs, so our five remedies use four strategies: selecting, softening, using a robust
+# loss, and filtering. Nearly every published method is a mix of these four. The table sorts some well-known methods
+# by their strategy and by the kind of data that they were made for. DivideMix and L2RM are there for further reading,
+# and the end of the lesson links to both.
+#
+# Four terms in the table need a word first. TME is an earlier method for wrong triplets. Geometric Fidelity
+# Quantization (GFQ) is the part of ConeSep that picks the suspect triplets, and Boundary-based Targeted Unlearning
+# (BTU) is the part that gives them soft labels. Optimal transport, from lesson [03](03_sinkhorn.ipynb), finds the
+# cheapest way to match the items of one set with those of another.
 #
 # | strategy | with noisy labels | with image-text pairs | with triplets |
 # | --- | --- | --- | --- |
 # | **select** by the model's own opinion | Co-teaching (2018); DivideMix (2020), with a mixture | NCR (2021) | TME (2025), ConeSep's forerunner, which selects by small loss; ConeSep's GFQ (2026), which selects by similarity |
-# | **soften** or **repair** the supervision | DivideMix guesses new labels | NCR's soft margin; L2RM (2024) rematches pairs by optimal transport | TME's stand-ins for a wrong text or reference; ConeSep's BTU, by optimal transport |
+# | **soften** or **repair** the supervision | DivideMix guesses new labels | NCR's soft margin; L2RM (2024) rematches pairs by optimal transport | TME learns substitutes for a wrong text or reference; ConeSep's BTU, by optimal transport |
 # | use a **robust loss** | | RCL (2023) | RCL's loss, in both TME and ConeSep |
-# | **filter** with a fixed model | | LAION-400M (2021) | the audit of lesson [06](06_your_own_data.ipynb), which judges each row with models that never trained on that row |
+# | **filter** with a fixed model | | LAION-400M (2021) | the search for wrong triplets in lesson [06](06_your_own_data.ipynb), which judges each triplet with models that never trained on it |
 #
-# The table shows what ConeSep inherited. Its selection, Geometric Fidelity Quantization (GFQ, lesson
-# [01](01_gfq_geometry.ipynb)), does the job of remedy 1. Its soft labels, from Boundary-based Targeted Unlearning
-# (BTU, lesson [04](04_train.ipynb)), do the job of remedy 3. Its retrieval loss is remedy 4.
+# The table shows what ConeSep inherited. Its selection, GFQ (lesson [01](01_gfq_geometry.ipynb)), does the job of
+# remedy 1. Its soft labels, from BTU (lesson [04](04_train.ipynb)), do the job of remedy 3. Its retrieval loss is
+# remedy 4.
 #
-# Triplets differ from pairs in two ways. First, the reference and the target look alike, so a triplet with a wrong
+# Triplets differ from pairs in two ways. First, the text asks for only a small change, so the target image usually
+# resembles the reference image. A model can match the two images without reading the text, so a triplet with a wrong
 # text can still have a small loss. That weakens selection by small loss, and is the problem from which ConeSep
-# starts. Second, any of a triplet's three parts can be the wrong one, and the other two parts then still form a true
-# pair. TME tries to use that pair, and so does the next lesson.
+# starts. Second, any of a triplet's three parts can be the wrong one, and the other two parts then still belong
+# together. If the reference is wrong, for example, the text "is red" still describes the target. TME tries to learn
+# from the two right parts, and so does the next lesson.
 #
 # ## Exercises
 #
@@ -629,8 +656,8 @@ check_crossing(crossing)
 #
 # ### Exercise 3 (hard): the hardest negative
 #
-# A pair's **negatives** are the other captions and images in its batch. After its warm-up, NCR no longer sums the
-# hinges over all negatives. In each direction it keeps only the largest hinge, which belongs to the **hardest
+# Recall that a pair's negatives are the other captions and images in its batch. After its warm-up, NCR no longer sums
+# the hinges over all negatives. In each direction it keeps only the largest hinge, which belongs to the **hardest
 # negative**. You are given `similarity`, of shape `[B, B]`, and each pair's own margin in `margins`, of shape `[B]`.
 # For each pair, add its largest hinge in one direction to its largest hinge in the other, and return the mean over
 # the pairs. Why would this loss be a poor choice for the warm-up?
@@ -656,8 +683,9 @@ check_hardest_negative_loss(hardest_negative_loss)
 #     return ((demand + rivals.amax(1)).relu() + (demand + rivals.amax(0)).relu()).mean()
 # ```
 #
-# For a wrong pair, the hardest negative is the caption that fits the image best. During the warm-up no pair has been
-# set aside yet, so for every wrong pair the loss would spend all its effort on pushing the best caption away.
+# The hardest negative is the other caption that the model thinks fits the image best. For a wrong pair, that caption
+# may well describe the image better than the pair's own caption does. During the warm-up no pair has been set aside
+# yet, so for every wrong pair the loss would spend all its effort on pushing the best caption away.
 #
 # </details>
 #
