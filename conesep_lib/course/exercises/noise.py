@@ -31,10 +31,10 @@ def check_purity(attempt: Attempt) -> None:
 
 @check
 def check_recall_at(attempt: Attempt) -> None:
-    similarity = 2 * torch.rand(30, 8) - 1  # cosines, of both signs
-    references = torch.randint(8, (30,))
-    targets = (references + torch.randint(1, 8, (30,))) % 8
-    similarity[torch.arange(0, 30, 2), references[::2]] += 1  # a query is often nearest to its own reference
+    similarity = 2 * torch.rand(200, 8) - 1  # cosines of both signs, and enough queries to tell mistakes apart
+    references = torch.randint(8, (200,))
+    targets = (references + torch.randint(1, 8, (200,))) % 8
+    similarity[torch.arange(0, 200, 2), references[::2]] += 1  # a query is often nearest to its own reference
     for k in (1, 3, 5):
         hits = []
         for row, reference, target in zip(similarity.tolist(), references.tolist(), targets.tolist(), strict=True):
