@@ -45,7 +45,7 @@ def what_was_run(experiment: Experiment, runs: Sequence[Run]) -> str:
     return (
         f"We trained {config.method} for {config.epochs} epoch{'s' * (config.epochs > 1)} on {data}. "
         f"Of its {len(wrong):,} training triplets, {noise}. {baseline} "
-        "The network that was trained is the composer, which makes queries and targets from features. "
+        "Only one network, the composer, was trained. It reads fixed features of the images and the texts. "
         f"The features came from {BACKBONES.get(config.backbone, f'the frozen backbone {config.backbone}')}."
     )
 
@@ -57,7 +57,7 @@ def how_it_is_scored(experiment: Experiment) -> str:
         f"After the last epoch, we ran {dataset.counts['queries']:,} queries that were not trained on, with "
         f"{dataset.counts['gallery']:,} images to search.",
         "R@k is the percentage of queries whose target is among the first k results.",
-        "Rsubset@k ranks only a few look-alikes of the reference, so the text must decide."
+        "Rsubset@k is the same when only a few images that look like the reference are searched, which tests the text."
         * bool(protocol.subset_recall_at),
         f"The score is the mean of {averaged}, and higher is better.",
         f"A query {'cannot' if protocol.exclude_reference else 'can'} retrieve its own reference image.",

@@ -45,7 +45,7 @@ def mixture_figure(
     share = torch.trapezoid(densities[:, 0], grid) / torch.trapezoid(densities.sum(1), grid)
     title = (
         f"Two Gaussians fitted to the losses{f' after epoch {epoch}' if epoch else ''}, by {steps} steps of EM\n"
-        f"The low Gaussian holds {share:.0%} of the pairs, and {is_clean.float().mean():.0%} are truly clean"
+        f"The low Gaussian holds {share:.0%} of the pairs; {is_clean.float().mean():.0%} of all pairs are truly clean"
     )
     figure, (ax,) = panels(title, height=3.4)
     groups = [losses[is_clean].numpy(), losses[~is_clean].numpy()]
