@@ -447,6 +447,7 @@ def soft_labels(Z, clean):
 
 # %% [markdown] slideshow={"slide_type": "subslide"}
 # Here are those steps for our made-up batch, with every anchor at a right angle to every query.
+# A cross marks each route that is forbidden, or closed.
 
 # %%
 toy_Z = torch.cat([toy_S, torch.zeros_like(toy_S)], dim=1)  # [4, 8]
