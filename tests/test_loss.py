@@ -47,18 +47,32 @@ def test_the_loss_and_its_gradients_equal_the_naive_ones(warming_up, settings, t
     assert_close(torch.autograd.grad(found, given), gradients, rtol=1e-5, atol=1e-6)
 
 
+def next_boundary(method, composer, batch):
+    """The 𝔹 that the method will draw next: of 4 triplets, each a text of the batch and two noise images."""
+    method.generator.manual_seed(0)
+    draws = torch.Generator().manual_seed(0)
+    texts = batch.text[torch.randint(6, (3, 4), generator=draws)[0]]
+    images = method.data.features.noise["gaussian"][torch.randint(6, (8,), generator=draws)]
+    queries, targets = composer.query(images[:4], texts), composer.target(images[4:]).view(4, -1, 4)
+    return naive.mean(map(naive.s, queries.tolist(), targets.tolist()))
+
+
+@one_or_two_tokens
+def test_the_method_measures_fidelity_from_the_boundary_of_random_triplets(tokens):
+    data, composer, matching = synthetic.tiny_set(6), synthetic.Tiny(tokens=tokens), torch.linspace(-1, 1, 9)
+    method, batch = ConeSep(Config(), data, composer), data.batch(torch.arange(6))
+    boundary, method.split = next_boundary(method, composer, batch), lambda fidelity: fidelity
+    expected = [naive.fidelity(each, boundary) for each in matching.tolist()]
+    assert method.select(composer, batch, matching).tolist() == pytest.approx(expected, abs=1e-5)
+
+
 @one_or_two_tokens
 @each_case
 def test_the_methods_terms_and_gradients_equal_the_naive_ones(warming_up, settings, tokens):
     data, composer = synthetic.tiny_set(6), synthetic.Tiny(tokens=tokens)
     method, batch = ConeSep(Config(warmup_epochs=2, **settings), data, composer), data.batch(torch.arange(6))
     method.epoch = 1 if warming_up else 2
-    draws = torch.Generator().set_state(method.generator.manual_seed(0).get_state())
-    texts = batch.text[torch.randint(6, (3, 4), generator=draws)[0]]
-    images = data.features.noise["gaussian"][torch.randint(6, (8,), generator=draws)]
-    random_triplets = composer.query(images[:4], texts).tolist(), composer.target(images[4:]).view(4, -1, 4).tolist()
-    boundary = naive.mean(map(naive.s, *random_triplets))
-
+    boundary = next_boundary(method, composer, batch)
     query, negative = composer.query_and_negative(batch.reference, batch.text)
     given, weights = [query, composer.target(batch.target), negative], list(composer.parameters())
     terms, gradients = by_naive_loops(*given, warming_up, boundary, **settings)
