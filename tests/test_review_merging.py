@@ -201,7 +201,6 @@ def test_a_project_that_is_moved_or_copied_keeps_its_decisions(prepared, tmp_pat
     assert str(tmp_path) not in desk.review.path.read_text()
     there.parent.mkdir()
     carry(here, there)
-    (there / "runs" / "mine" / "run.json").unlink()
     sheet.save(there / "ann.csv", {5: "keep"})
     review = Review(in_project(there, monkeypatch))
     assert decided(review) == {3: "target: 40.png", 4: "drop", 5: "keep"} and review.path.resolve().is_relative_to(

@@ -6,8 +6,8 @@ from pathlib import Path
 import pandas as pd
 
 from conesep_lib._support.csv_files import as_written, write_keeping
+from conesep_lib._support.places import relative
 from conesep_lib._support.progress import notice
-from conesep_lib.audit.history import relative
 from conesep_lib.audit.review import Review
 from conesep_lib.datasets.formats import fault
 from conesep_lib.datasets.sheet import our_column

@@ -129,7 +129,7 @@ def _separation(log_ratio: Tensor, mistake: Tensor) -> float:
 
 
 def image_pairs(dataset: TableDataset) -> Tensor:
-    """A number for each usable row, shared by rows about the same two pictures, in either order and by any name."""
+    """A number for each usable row, shared by rows about the same two images, in either order and by any name."""
     pictures = dataset.images.first_copies()[dataset.rows[dataset.usable][:, [0, 2]]]
     different, pairs = pictures.sort(dim=1).values.unique(dim=0, return_inverse=True)
     if len(different) < MIN_PAIRS:

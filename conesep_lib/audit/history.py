@@ -11,12 +11,12 @@ import glob
 import os
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 from uuid import uuid4
 
 from conesep_lib._support.digests import digest
+from conesep_lib._support.places import relative
 from conesep_lib._support.progress import notice
 from conesep_lib._support.storage import explaining_access, read_json, runs_root
 from conesep_lib.audit.decision import Decision
@@ -133,9 +133,3 @@ def usual_file(table: Path, ids: list[str]) -> Path:
     if strays:
         notice(f"Using {strays[0]}, whose decisions are on rows of {table.name} and were made in another folder.")
     return strays[0] if strays else named
-
-
-def relative(path: Path, folder: Path) -> str:
-    with suppress(ValueError):  # on Windows, no relative path leads to another drive
-        return Path(os.path.relpath(path, folder)).as_posix()
-    return str(path)

@@ -10,20 +10,11 @@ from typing import Any
 from filelock import FileLock
 
 from conesep_lib._support.digests import digest, file_digest
+from conesep_lib._support.places import relative
 from conesep_lib._support.progress import notice
 from conesep_lib._support.storage import explaining_access, write_json
 from conesep_lib.audit.decision import Decision
-from conesep_lib.audit.history import (
-    FORMAT,
-    History,
-    in_force,
-    login,
-    migrated,
-    new_step,
-    read_stored,
-    relative,
-    usual_file,
-)
+from conesep_lib.audit.history import FORMAT, History, in_force, login, migrated, new_step, read_stored, usual_file
 from conesep_lib.audit.typed import LINES_SHOWN, read_cells, stamp, take_edits
 from conesep_lib.datasets.assemble import check_text_length
 from conesep_lib.datasets.base import ABSENT
@@ -90,13 +81,11 @@ class Review:
         """The review's columns of audit.csv, in the table's order, all from one reading of the file."""
         history = self._history()
         standing = self.standing(history)
-        cells = [str(decision) for decision, _ in standing]
+        cells, versions = [str(decision) for decision, _ in standing], [history.state(row).version for row in self.ids]
         return {
             "decision": cells,
             "other_decisions": [" | ".join(map(str, others)) for _, others in standing],
-            "written_from": [
-                stamp(history.state(row).version, cell) for row, cell in zip(self.ids, cells, strict=True)
-            ],
+            "written_from": list(map(stamp, versions, cells)),
         }
 
     def decide(self, by_line: Mapping[int, str]) -> None:
