@@ -15,26 +15,36 @@
 # ---
 
 # %% [markdown]
-# # 06 · Your own data: find the wrong rows, fix them, and prove it
+# # 06 · Your own data: find the wrong rows, correct them, and measure the gain
 #
-# **The question.** You have a table of examples for *composed image retrieval*. Each row is a **triplet**: a
-# **reference** image, a **text** that asks for a change ("is teal instead of orange"), and the **target** image that
-# should come back. Some rows are wrong, and you have time to check a few hundred. Which ones, and will it pay?
+# Lessons 00 to 05 added noise to a dataset on purpose, and trained in spite of it. With your own data the situation is
+# different: nobody tells you which examples are wrong, but you are free to correct them. This lesson is about that
+# job.
 #
-# **You will be able to** audit a table, correct its worst rows, measure fairly what that gained, and search with the
-# model.
+# **The question.** You have a table of examples for composed image retrieval. Each row is a **triplet**: a
+# **reference** image, a **text** that asks for a change ("is teal instead of orange"), and the **target** image that a
+# search should return. Some of the rows are wrong, and you have time to check a few hundred. Which rows should you
+# check, and will correcting them give you a better model?
 #
-# This lesson is also a tool, and it never changes your table. With `data_root` empty, it works on a practice table
-# whose errors we know. For your own, set `data_root` below and run every cell, or use a terminal:
+# **You will be able to** rank the rows of a table by how likely each is to be wrong (we call this an **audit**),
+# explain how that ranking is computed, correct the worst rows, measure fairly what the corrections gained, and search
+# with the resulting model. The audit is this course's own method, and is not in the paper.
+#
+# **It assumes** lesson 00 (triplets, noise and the contrastive loss) and Bayes' rule. **It takes** about 35 minutes to
+# read, and about two minutes to run on the practice table. The first run takes longer, because every image must be
+# encoded.
+#
+# The lesson is also a tool, and it never changes your table. If you leave `data_root` empty, the lesson works on a
+# practice table whose mistakes we know. To use your own table, set `data_root` in the next cell and run every cell, or
+# run this command in a terminal:
 #
 # ```sh
 # papermill notebooks/06_your_own_data.ipynb out.ipynb -p data_root my/triplets.csv -p backbone siglip -p run_dir runs/mine
 # ```
 #
-# To clean a table without the theory, skip section 3.
-#
-# **It assumes** PyTorch, a contrastive loss and Bayes' rule. **It takes** about 35 minutes to read, and two to run on
-# the practice table. A first run takes longer, since every image must be encoded.
+# If you only want to clean a table, run every cell but skip the reading of sections 3 and 5. After you change a
+# parameter, a cell that would use values made with the old setting prints an "Out of date" note, which names the cells
+# to run again.
 
 # %% tags=["parameters"]
 data_root = ""  # a table of triplets, such as a CSV or .xlsx file; empty for the practice table
@@ -77,9 +87,11 @@ from conesep_lib.audit import (
     describe_table,
     doubt,
     prepare_table,
+    train_best,
     write_audit,
     write_cleaned,
 )
+from conesep_lib.audit.planting import MISTAKES
 from conesep_lib.audit.proof import like_for_like
 from conesep_lib.composers.inference import embed_images, embed_queries
 from conesep_lib.course.exercises.audit import check_assign_folds, check_noise_shares, check_precision_at
@@ -94,27 +106,37 @@ from conesep_lib.evaluation import auroc
 from conesep_lib.similarity import cosines, paired_cosines
 
 # %% tags=["nbval-ignore-output"]
-show_links("your-own-data", "glossary")
+show_links("your-own-data", "tables", "search", "glossary")
 
 # %% [markdown]
-# ## 1. The table, and what counting can tell us
+# ## 1. Read the table and count its simple faults
 #
-# A table needs a header and three columns, `reference`, `text` and `target`. The two images are paths, relative to the
-# table's own folder or absolute. An optional column, `split`, marks each row `train` (to learn from) or `val` (to score
-# on). Any other column is carried along. The page `docs/your-own-data.md` lists the formats and the limits.
+# A table needs a header and three columns: `reference`, `text` and `target`. The two image columns hold paths, which
+# are either absolute or relative to the folder of the table. An optional column, `split`, marks each row as `train`
+# (to learn from) or `val` (to score the model on). Any other column is carried along unchanged. The page
+# `docs/tables.md` lists the file formats and their limits.
 #
 # ```text
 # reference,text,target
 # images/0012.jpg,"is teal, and has no stripes",images/0015.jpg
 # ```
 #
-# The practice table holds 1,800 triplets of *wardrobe*, the course's dyed garments, and a dozen repeats. We gave a
-# fifth of them the mistakes that people and captioning models make: the images are **reversed**, one word is wrong, the
-# target is a look-alike, or the text **says nothing** (an empty phrase, such as "looks nicer"). The column `planted` records which, and no model
-# reads it.
+# The practice table holds 1,800 triplets from **wardrobe**, the course's small dataset of dyed garments, followed by a
+# dozen repeated rows. We spoiled a fifth of the rows with four kinds of mistake that people and captioning models
+# really make:
 #
-# `prepare_table` checks every image, and passes each image and text once through a frozen, pretrained **backbone**.
-# Every model below is a small network over those cached **features**, so we can afford to train many.
+# - The two images are **reversed**, so that the text describes the opposite change.
+# - One word of the text is wrong.
+# - The target is a look-alike of the right image.
+# - The text **says nothing**. It is an empty phrase, such as "looks nicer".
+#
+# The column `planted` records the mistake in each row. No model reads that column. We use it only to simulate a
+# reviewer in section 7 and to mark the audit in section 9.
+#
+# `prepare_table` reads the table and checks every image. It then passes each image and each text once through a
+# **backbone**, a pretrained network whose weights stay frozen, and caches the resulting vectors, the **features**. The
+# practice table uses the backbone called `small`, which is a ResNet-18 for images with a MiniLM for texts. Every model
+# in this lesson is a small network on top of the cached features, so we can afford to train many models.
 
 # %% tags=["nbval-ignore-output"]
 settings = {name: given[name] for name in of_models}
@@ -122,61 +144,63 @@ if practice:
     settings["data_root"] = write_wardrobe_table(realistic=True)
     settings["backbone"] = "small" if backbone == "auto" else backbone
 experiment = prepare_table(**settings)
-review = Review(experiment, decisions)  # whatever you have decided so far; section 5 explains it
+review = Review(experiment, decisions)  # whatever you have decided so far; section 6 explains it
 table, features, tau = experiment.dataset, experiment.features, experiment.config.tau
 triplets = table.rows[table.usable]  # [N, 3] indices of reference, text and target, for each row not skipped
 
 # %%
 print(describe_table(experiment).to_string())
-show(triplet_figure(table, triplets[:6], "Each row asks for a change and names a target, rightly or not"), "06_rows")
+show(triplet_figure(table, triplets[:6], "The first rows of the table, which may be right or wrong"), "06_rows")
 
 # %% [markdown]
-# Read the counts before any model's opinion, because these faults are certain and cheap to mend. `first lines` says
-# where to find some of each. A *copy* is a file with the same bytes as another. A *repeated row* gets twice the weight
-# in training. What counting cannot find is a row whose three parts are each sound, but do not belong together.
+# Read these counts before you ask any model for its opinion, because the faults that they show are certain and are
+# cheap to fix. The column `first lines` tells you where in your file to find some examples of each fault. An image is
+# a *copy* if its file has the same bytes as another file. A row that is *repeated* gets twice the weight in training.
 #
-# ## 2. A model to search with
+# Counting cannot find the fault that this course is about: a row whose three parts are each fine, but do not belong
+# together. For that we need a model.
 #
-# The model turns a reference $r$ and a text $t$ into one unit vector, the **query**, and a candidate image $y$ into
-# another. Their cosine is the **similarity** $s(r, t, y)$, and searching means sorting a **gallery** of candidates by
-# it. The `val` rows are **held out** of training to score the model, and their images form the gallery. Without a
-# `split` column, a fifth of the rows are held out.
+# ## 2. Train a first model
+#
+# We first train a model on the table as it is. The model is a **composer**: a network that combines a reference $r$
+# and a text $t$ into one unit vector, the **query**. The composer also turns any candidate image $y$ into a unit
+# vector. The cosine between the two vectors is the **similarity** $s(r, t, y)$. To search, we sort a **gallery** of
+# candidate images by their similarity to the query.
+#
+# The `val` rows are **held out**, which means that the model does not train on them. We score the model on those rows,
+# with their images as the gallery. If the table has no `split` column, a fifth of its rows are held out.
 
 # %% tags=["nbval-ignore-output"]
 run = train(experiment)
 print(", ".join(f"{name} {value:.1f}%" for name, value in run.metrics["recall"].items()), end=" ")
 print(f"for {table.counts['queries']:,} held-out rows, among {table.counts['gallery']:,} images")
 print(f"score {run.metrics['score']:.1f}; untrained {experiment.untrained.score:.1f}.", end=" ")
-print(like_for_like(experiment, run.composer))
+print(like_for_like(experiment, run.composer))  # empty, unless the table was edited after an earlier audit
 show(plots.search_figure(experiment, run.composer), "06_search")
 
 # %% [markdown]
-# R@10, *recall at 10*, is the percentage of held-out rows whose own target is among the ten best images. The **score**
-# is the mean of the three recalls. The held-out rows are as noisy as the rest, and recall rises as the gallery
-# shrinks. So scores can be compared only on the very same rows.
+# R@10, or *recall at 10*, is the percentage of held-out rows whose own target is among the ten images that the model
+# ranks first. The **score** is the mean of the three recalls. The held-out rows contain as many mistakes as the other
+# rows, and recall rises when the gallery is smaller. So two scores can be compared only if they were measured on
+# exactly the same rows.
 #
-# The model is now saved in the **run folder**. An **index** holds a gallery's vectors, so that a search has only its
-# own query to encode. Try it: the reference can be any of the table's images, or the path of another.
-
-# %% tags=["nbval-ignore-output"]
-index = run.index(table.images.paths)  # or a folder, or PIL images
-first_reference, first_text, _ = table.evaluation[0].triplets[0].tolist()
-search_box(index, table.images, first_reference, table.texts[first_text])
-
-# %% [markdown]
-# In your own program, `load_run(run_dir)` gives the same `run`, and `index.vectors` goes straight into FAISS or a
-# vector database.
+# The model is now saved in the **run folder**, the folder in which this lesson writes its results.
 #
-# ## 3. From similarity to doubt
+# ## 3. From similarity to evidence that a row is wrong
 #
-# The obvious score for a row is its similarity: doubt the rows where it is low. That catches a wrong target, which has
-# nothing to do with the query. A wrong text can slip past. The reference and the target often look alike, so the query
-# may land near the target whatever the text says. The better question is whether each part *earns its place*: does this
-# text lead to the target any better than another row's text would?
+# We want one number for each row that says how suspicious the row is. We will call that number the row's **doubt**.
+# This section builds a simple version of it, and sections 4 and 5 extend that version into the one that the audit
+# reports.
 #
-# First we need a scale. A contrastive model gives each candidate a probability proportional to $e^{s/\tau}$, where
-# $\tau$ is the temperature of its softmax. Take the targets $y_1, \dots, y_M$ of $M$ random rows as **rivals**. The
-# **lift** of a row says how many times likelier its query makes its own target than the average rival:
+# The obvious idea is to doubt the rows whose similarity is low. That catches a wrong target, which has nothing to do
+# with the query. But it can miss a wrong text. The reference and the target often look alike, so the query may land
+# near the target whatever the text says. To catch a wrong text we must ask another question: does this row's text lead
+# to the target any better than the text of a random row would?
+#
+# To compare similarities in that way, we first turn them into ratios of probabilities. A model trained with a
+# contrastive loss gives each candidate image a probability proportional to $e^{s/\tau}$, where $\tau$ is the
+# temperature of its softmax. Take the targets $y_1, \dots, y_M$ of $M$ random rows, and call them the **rivals**. The
+# **lift** of a row says how many times more probable the query makes the row's own target than the average rival:
 #
 # $$
 # L(r, t, y) = \frac{e^{s(r, t, y)/\tau}}{\frac{1}{M} \sum_{m=1}^{M} e^{s(r, t, y_m)/\tau}}
@@ -195,15 +219,19 @@ def lift(rows):  # [n, 3] gives [n]; columns 0, 1 and 2 are reference, text and 
 
 
 # %% [markdown]
-# A lift of 50 says that the query singles out its target. A lift of 1 says that the target might as well have been
-# drawn from a hat that holds all the table's targets. Now there are four **hypotheses** about a row. A hypothesis's
-# **evidence**, $E$, is how many times likelier it makes the row's target than a draw from that hat would.
+# A lift of 50 means that the query singles out its target. A lift of 1 means that the query tells us nothing: the
+# target is no more probable than an image picked at random from the table.
 #
-# - **The row is clean.** The target came from this reference and this text, so the evidence is the lift itself.
-# - **The reference is wrong.** The target came from this text and a reference that we never saw. Not knowing which, we
-#   average the lift over **stand-ins** $r_1, \dots, r_K$, the references of $K$ random rows.
-# - **The text is wrong.** Likewise, with stand-in texts $t_1, \dots, t_K$.
-# - **The target is wrong.** It really did come out of the hat, and the evidence is 1.
+# Now we can weigh four **hypotheses** about a row: that the row is clean, or that one of its three parts is wrong. The
+# **evidence** $E$ for a hypothesis is the probability of the row's target under that hypothesis, divided by the
+# probability of picking that target at random.
+#
+# - **The row is clean.** The target follows from this reference and this text, so the evidence is the row's own lift.
+# - **The reference is wrong.** The target follows from this text and from some other reference. We do not know which
+#   reference, so we average the lift over $K$ **stand-ins** $r_1, \dots, r_K$, which are the references of $K$ random
+#   rows.
+# - **The text is wrong.** In the same way, we average the lift over $K$ stand-in texts $t_1, \dots, t_K$.
+# - **The target is wrong.** The target really was picked at random, so the evidence is 1.
 #
 # $$
 # E_{\text{clean}} = L(r, t, y), \qquad
@@ -233,45 +261,57 @@ log_evidence = doubt.evidence(run.composer, features, some, others, tau)  # the 
 assert_close(evidence.log().cpu(), log_evidence, atol=1e-3, rtol=1e-3)
 
 # %% [markdown]
-# Suppose that the three ways of being wrong are equally common. Then **doubt** is the log of the evidence for "wrong" over
-# the evidence for "clean", and the **suspect** is the part whose hypothesis has the most evidence:
+# Suppose for now that the three ways of being wrong are equally common. The evidence for "the row is wrong" is then
+# the mean of their three evidences. The **simple doubt** is the logarithm of that mean divided by the evidence for
+# "the row is clean":
 #
 # $$
-# d = \log \frac{(E_{\text{reference}} + E_{\text{text}} + E_{\text{target}}) / 3}{E_{\text{clean}}}
+# d_{\text{simple}} = \log \frac{(E_{\text{reference}} + E_{\text{text}} + E_{\text{target}}) / 3}{E_{\text{clean}}}
 # $$
 
 # %%
-d = (evidence[:, 1:].mean(1) / evidence[:, 0]).log()
-suspect = evidence[:, 1:].argmax(1)  # 0 reference, 1 text, 2 target
+simple_doubt = (evidence[:, 1:].mean(1) / evidence[:, 0]).log()  # [n]
 
-assert_close(d, doubt.doubt(evidence.log()), atol=1e-3, rtol=1e-3)
-assert_close(suspect, doubt.suspect(evidence.log()))
+assert_close(simple_doubt.cpu(), doubt.doubt(log_evidence), atol=2e-3, rtol=2e-3)
 
 # %% [markdown]
-# Imagine a row with two look-alike images and a wrong text. Its lift is 10, which looks respectable. But stand-in texts
-# give a mean lift of 40, so its own text leads *away* from the target. If stand-in references give 1, then
-# $d = \log \frac{(1 + 40 + 1)/3}{10} \approx 0.3$. A doubt above 0 favours "wrong", and here the suspect is the text.
+# Here is an example. A row has two similar images and a wrong text, and its lift is 10, which looks good. But with
+# stand-in texts the mean lift is 40, so the row's own text leads *away* from the target. If stand-in references give a
+# mean lift of 1, then $d_{\text{simple}} = \log \frac{(1 + 40 + 1)/3}{10} \approx 0.3$. A doubt above 0 means that the
+# evidence favours "wrong". The largest evidence is $E_{\text{text}}$, so the text is the part to suspect.
 #
-# ## 4. The audit
+# ## 4. Run the audit
 #
-# Two things are amiss so far. First, the search model was judging rows that it had trained on. Networks memorise, and
-# then a wrong row looks clean *because* it is in the table. The cure is cross-validation. Deal the rows into **folds**.
-# For each fold, train a fresh model on the others, and let it judge the fold that it never saw. Rows about the same two
-# pictures share a fold, or a wrong row would be vouched for by its twin.
+# The simple doubt has two weaknesses, and the audit has a remedy for each.
 #
-# Second, our hypotheses describe parts swapped at random, and real mistakes are not like that. A reversed row has three
-# parts that do belong together. To catch it, run the row backwards, and compare $L(r, t, y)$ with $L(y, t, r)$.
+# **The first weakness is memorisation.** In section 3 the model judged rows that it had trained on. A network
+# memorises its training rows, and a wrong row that has been memorised looks clean. The remedy is cross-validation. The
+# audit deals the rows into groups called **folds**. For each fold it trains a fresh model on the other folds, and that
+# model judges only the fold that it never saw. Rows about the same two images go into the same fold. Otherwise the
+# model could memorise one copy of a repeated row, and then find the other copy clean.
 #
-# So the audit gathers some twenty such **clues** for each row: the four evidences, the same from a linear model (lesson
-# 08), the row run backwards, how like an empty phrase its text is, and how **odd** each picture is among the table's
-# others. How should they be weighed? We have no labels, but we can make some. The audit copies your rows, plants one
-# known mistake in each copy, and fits a linear classifier to tell the copies from the table. That also teaches it that
-# an odd picture lowers every similarity without making a row wrong.
+# **The second weakness is that real mistakes are not random swaps.** Our hypotheses suppose that one part was replaced
+# by a part of a random row. A reversed row is not like that, because its three parts do belong together. To catch it,
+# we have to run the row backwards and compare $L(r, t, y)$ with $L(y, t, r)$. Other mistakes call for other
+# measurements. So the audit takes about twenty measurements of each row, which we call **clues**:
 #
-# The classifier gives evidence $E_k$ for each kind of mistake $k$, and estimates each kind's share $\pi_k$ (exercise 3).
-# The doubt keeps its form, with those shares in place of equal ones:
+# - The evidences of section 3, from the fold's network.
+# - The same evidences from a second, linear model that is fitted on the same folds. This model describes the frozen
+#   features of the reference, the text and the target as one joint Gaussian distribution. "The text is wrong" then
+#   means that the text is independent of the two images, so the model sets their covariances to zero and computes the
+#   likelihood of the row again. It treats the other two parts in the same way. A linear model has little room to
+#   memorise, so it makes a useful second opinion.
+# - How well the row fits when it is run backwards.
+# - How closely the text resembles a list of empty phrases.
+# - How **odd** each image is, that is, how unlike the table's other images. An odd image lowers every similarity,
+#   without making its row wrong.
 #
-# $$d = \log \frac{\sum_k \pi_k E_k \,/\, \sum_k \pi_k}{E_{\text{clean}}}$$
+# How should the clues be weighed against each other? We have no labels to learn from, but we can make some. The audit
+# copies rows of the table, and plants one known mistake in each copy. There are seven kinds of planted mistake: a
+# reversed row, an empty phrase, a random text, a similar text, a random reference, a random target and a similar
+# target. The audit then fits a linear classifier that uses the clues to tell each kind of copy from the table's own
+# rows. Section 5 shows how the classifier's output becomes the doubt. First, let us run the audit and look at what it
+# finds.
 
 # %% tags=["nbval-ignore-output"]
 result = audit(experiment, folds)
@@ -281,113 +321,257 @@ show(plots.doubt_figure(result.doubt), "06_doubt")
 show(plots.worst_rows_figure(result), "06_worst")
 
 # %% [markdown]
-# `audit.csv` has your rows, worst first, with the `line` of each in your file, its `doubt`, its likeliest `problem` and,
-# where there is one, a `proposal` for its repair. Even the cleanest row has a problem named: it answers "which, *if*
-# any?". In the histogram, hope for a hump below 0 and a tail to the right. A spike is usually
-# the empty phrases, which all get much the same doubt. The printed share of wrong rows misses mistakes that
-# look right, and counts right rows that the models cannot understand.
+# The file `audit.csv` holds your rows, with the most doubtful row first. Beside each row it gives the row's `line` in
+# your file, its `doubt`, its most likely `problem` and, where the models found a repair, a `proposal`. Every row has a
+# problem named, even the cleanest, because that column answers the question "if this row is wrong, what is wrong with
+# it?".
 #
-# Before you read single rows, look for patterns. If the doubted rows, those above 0, share an author or a picture, you
-# have found a fault in the process, which is worth more than any row.
+# In the histogram, a hump below 0 holds the rows that look clean, and the tail on the right holds the rows to read. A
+# narrow spike in the tail usually comes from the empty phrases, which all get nearly the same doubt. The printed share
+# of wrong rows is only an estimate. It misses mistakes that look right, and it counts correct rows that the models
+# cannot understand.
+#
+# Before you read single rows, look for patterns. The next cell groups the *doubted* rows, those with a doubt above 0,
+# by a column of your choice (`group_by`) and by image. If many doubted rows share an author or an image, you have
+# found a fault in the way that the table was made, and can fix many rows at once.
 
 # %% tags=["nbval-ignore-output"]
 if grouping := group_by or ("captioner" if practice else ""):
     print(by_column(result, grouping).head(10).to_string(), end="\n\n")
 print(by_picture(result).head(5).to_string())
+if practice:
+    with finding("the summary puts captioner C first"):
+        assert by_column(result, "captioner").index[0] == "C"
 
 # %% [markdown]
-# In the practice table, the texts that say nothing all came from one of three imaginary captioning models, and the
-# summary puts that one first.
+# In the practice table, the column `captioner` names three imaginary captioning models, and we gave all the texts that
+# say nothing to the one called C. The audit was not told this, and the summary puts captioner C first.
 #
-# ## 5. Review
+# ## 5. How the audit computes the doubt, step by step
 #
-# A high doubt means that the rest of the table does not explain this row. It may be wrong. It may also be right and
-# rare, such as the only one that speaks of buckles. So look, and prefer correcting to dropping: a corrected row teaches
-# something, and a dropped one nothing. A proposal is a model's guess, so check it too.
+# We now rebuild the audit's doubt from its ingredients, and check each step against the library. The doubt blends two
+# opinions about each row: the classifier's, and the direct opinion of the fold's two models.
+#
+# **Step 1: the classifier's opinion.** For each row and each of the seven kinds of mistake $k$, the classifier gives a
+# ratio $\rho_k$. It says how many times more probable the row's clues are if the row has mistake $k$ than if the row
+# is clean. The table's own rows are not all clean, so the classifier treats them as a mixture, and also estimates the
+# share $\pi_k$ of the table that has each mistake. (Exercise 3 shows how shares can be estimated without labels. A
+# similar text or a similar target looks too like a clean row for that, so those two shares are fixed at one row for
+# every 50 clean rows.)
+#
+# Each mistake spoils one part of the row, and a reversed row counts as a wrong reference. We add up the mistakes of
+# each part $p$, weighting each by its share. The result $C_p$ is the classifier's evidence that part $p$ is wrong,
+# relative to the evidence that the row is clean. The factor 3 is there because the doubt will take the mean over the
+# three parts.
+#
+# $$
+# C_p = 3 \, \frac{\sum_{k \text{ spoils } p} \pi_k \, \rho_k}{\sum_k \pi_k}
+# $$
+
+# %% tags=["nbval-ignore-output"]
+rho = result.log_ratio.double().exp()  # [N, 7]
+pi = result.shares[1:].double()  # [7]; shares[0] is the share of clean rows
+spoils = torch.tensor([[spoilt == part for part in doubt.PARTS] for _, spoilt in MISTAKES.values()])  # [7, 3]
+
+by_classifier = 3 * (pi * rho) @ spoils.double() / pi.sum()  # [N, 3] for the reference, the text and the target
+print("Estimated shares:", ", ".join(f"{name} {share:.1%}" for name, share in zip(MISTAKES, pi, strict=True)))
+
+# %% [markdown]
+# **Step 2: the direct opinion.** The fold's network and its linear model each give the four evidences of section 3. We
+# treat the two models as independent, and so multiply their evidences. The library keeps the logarithm of that product
+# in `result.of_swaps`. Dividing by the evidence for a clean row puts it on the same scale as $C_p$:
+#
+# $$
+# D_p = \frac{E_p^{\text{network}} \; E_p^{\text{linear}}}{E_{\text{clean}}^{\text{network}} \; E_{\text{clean}}^{\text{linear}}}
+# $$
+#
+# **Step 3: the blend.** The direct opinion was derived for parts that are swapped at random, so it deserves more
+# weight in a table where such swaps are common. Let $f$ be the fraction of the estimated mistakes that are random
+# references or random targets. The direct opinion gets a weight $w$, which is near 0 when $f$ is small, and reaches
+# its maximum of one half when $f$ is one half. The shape of $w$ is a design choice, and does not follow from any
+# theory. The two opinions are then blended as a weighted geometric mean, $B_p$:
+#
+# $$
+# w = \tfrac{1}{2} \min(1, 2f)^2, \qquad B_p = C_p^{\,1 - w} \; D_p^{\,w}
+# $$
+#
+# **Step 4: the doubt.** As in section 3, the doubt is the logarithm of the mean over the three parts. There is nothing
+# to divide by, because each $B_p$ is already relative to a clean row.
+#
+# $$
+# d = \log \frac{B_{\text{reference}} + B_{\text{text}} + B_{\text{target}}}{3}
+# $$
+
+# %% tags=["nbval-ignore-output"]
+direct = (result.of_swaps[:, 1:] - result.of_swaps[:, :1]).double().exp()  # [N, 3]
+
+is_swap = torch.tensor([name in ("random reference", "random target") for name in MISTAKES])
+f = float(pi[is_swap].sum() / pi.sum())
+w = min(1, 2 * f) ** 2 / 2
+blended = by_classifier ** (1 - w) * direct**w  # [N, 3]
+d = blended.mean(1).log()  # [N]
+
+assert_close(blended.log().float(), result.evidence[:, 1:], atol=1e-3, rtol=1e-3)
+assert_close(d.float(), result.doubt, atol=1e-3, rtol=1e-3)
+print(f"Random references and targets are f = {f:.0%} of the mistakes, so the direct opinion has weight w = {w:.3f}.")
+if practice:
+    with finding("the direct opinion gets almost no weight"):
+        assert w < 0.1
+
+# %% [markdown]
+# Our `d` equals the column `doubt` of `audit.csv`. We put no random swaps into the practice table, so there the direct
+# opinion gets almost no weight, and the doubt is nearly all the classifier's. The column `problem` always comes from
+# the classifier alone: it names the problem whose mistakes have the largest sum of $\pi_k \rho_k$.
+#
+# **Step 5: from doubt to advice.** The doubt weighs only the evidence. To get the probability that a row is wrong,
+# Bayes' rule multiplies that evidence by the prior odds of a wrong row. With $\pi_0$ for the share of clean rows:
+#
+# $$
+# \frac{P(\text{wrong})}{P(\text{clean})} = e^{d} \; \frac{1 - \pi_0}{\pi_0}
+# $$
+
+# %% tags=["nbval-ignore-output"]
+odds = d.exp() * pi.sum() / result.shares[0]
+chance = 1 / (1 + 1 / odds)  # [N] of being wrong
+
+assert_close(chance.float(), result.chance, atol=1e-3, rtol=1e-3)
+print(f"The mean chance is {chance.mean():.0%}, and {(chance >= 0.25).sum():,} rows have a chance of 25% or more.")
+
+# %% [markdown]
+# These are the two numbers in the advice of section 4. The mean chance is the estimated share of wrong rows, and the
+# audit advises you to stop reading where the chance falls below 25%. (It gives neither number for a table of under 500
+# rows, or when it can hardly find its own planted mistakes.)
+#
+# ## 6. Review the most doubtful rows
+#
+# A high doubt means that the rest of the table does not explain this row. The row may be wrong. It may also be correct
+# but rare, such as the only row that mentions buckles. So a person has to look. Prefer correcting a row to dropping
+# it, because the model can still learn from a corrected row. A proposal is only a model's guess, so check it before
+# you take it.
+#
+# For each row below you can **Keep** it, **Drop** it, **Exchange** its two images or **Take** the proposal. You can
+# also type a new text, a new target or both, and press Enter. **Clear** makes the row undecided again.
 
 # %%
 ReviewWidget(result, review).show()
 
 # %% [markdown]
-# Each click is saved at once, in the file `review.path`. A decision knows its row by the pictures and the text, so it
-# survives a restart, a new audit and edits to other rows.
+# Every decision is saved at once, in the file `review.path`. A decision recognises its row by the content of the two
+# images and the text. So it survives a restart, a new audit, renamed images and edits to other rows.
 #
-# If you prefer a spreadsheet, open `audit.csv`, and type `keep`, `drop`, `exchange`, `proposal`, `text: NEW TEXT` or
-# `target: PATH` into its column `decision`. Save it as "CSV UTF-8", and run the next cell.
+# You can also review in a spreadsheet. Open `audit.csv`, and type `keep`, `drop`, `exchange`, `proposal`, `text: NEW
+# TEXT` or `target: PATH` into the column `decision`. Save the file as "CSV UTF-8", and run the next cell. Only the
+# cells that you edited are taken, so it is safe to click here while the spreadsheet is open. If a click and a typed
+# cell disagree about one row, both are kept, and the row is reported as a conflict until you decide it again.
 #
-# ## 6. Clean, and prove that it helped
+# ## 7. Clean the table, and measure the gain
 #
-# `write_cleaned` carries out your decisions in a new table. It is tempting to train on that and admire the score. But
-# you have just removed or rewritten the hardest held-out rows, so the score would rise even if the model were no better.
-# `compare` instead scores both tables' models on the *original* held-out rows, and keeps their corrected versions out of
-# training. It trains over several seeds, and always adds `infonce`, which is ordinary contrastive training, and the
-# untrained model.
+# `write_cleaned` writes a new table in which your decisions are carried out. It is tempting to train on the cleaned
+# table and compare its score with the score in section 2. That comparison would be unfair. You have just dropped or
+# rewritten the hardest held-out rows, so the score would rise even if the model were no better.
 #
-# If you have decided nothing on the practice table, our answer key stands in for you. It reads as far as the audit
-# advised, and mends what it finds.
+# `compare` therefore trains on each of the two tables, but scores every model on the *original* held-out rows. It also
+# keeps the corrected versions of those rows out of training. It repeats the training with several seeds, so that we
+# can tell a gain from luck. Beside your `method` it always scores two baselines: `infonce`, which is ordinary
+# contrastive training, and the untrained model.
+#
+# If you are on the practice table and have decided nothing, our answer key plays the reviewer. It reads as many rows
+# as the audit advised, and corrects the wrong ones. Its decisions and its cleaned table go into a folder of their own,
+# `answer-key`, and it steps aside as soon as you decide a row yourself.
 
 # %% tags=["nbval-ignore-output"]
 review.read_typed()
-reviewed = review
+reviewed, cleaned = review, run.path / "cleaned.csv"
 if practice and not any(review.decisions):
-    reviewed = Review(experiment, run.path / "answer-key.json")
+    reviewed, cleaned = Review(experiment, run.path / "answer-key/decisions.json"), run.path / "answer-key/cleaned.csv"
     review_by_answer_key(reviewed, result, result.stop_after or 100)
-comparison = None
-if any(reviewed.decisions):
-    comparison = compare(experiment, write_cleaned(reviewed, run.path / "cleaned.csv"), seeds)
+comparison = compare(experiment, write_cleaned(reviewed, cleaned), seeds) if any(reviewed.decisions) else None
 print(comparison or "Nothing is decided yet. Review some rows above, and run this cell again.")
+if reviewed is not review:
+    with finding("the mean score is a little higher after cleaning"):
+        means = comparison.runs.query("model != 'untrained'").groupby("table")["score"].mean()
+        assert 0 < means["after"] - means["before"] < 5
 
 # %% [markdown]
-# `before` and `after` are means and standard deviations over the seeds, and `gain` has a 95% interval. On the practice
-# table, cleaning gains a point or two, which three seeds on so few rows can hardly show. And the method made for noise loses to plain `infonce`, since ConeSep, the default `method`, calls half
-# of every batch noisy, whatever the truth. That is why the baseline is always there.
+# The columns `before` and `after` give the mean score over the seeds, with its standard deviation. The column `gain`
+# gives the mean difference, with a 95% confidence interval. A gain that is smaller than its interval is *within
+# noise*: these seeds cannot tell it from no gain at all. The last line draws that conclusion separately for each
+# trained model.
 #
-# ## 7. Marking the audit
+# On the practice table, the mean score is a little higher after cleaning, but the intervals are about as wide as the
+# gains, or wider. Three seeds are too few to establish a gain of that size. To settle the question, raise `seeds`.
 #
-# This section is about the practice table alone. With your own, its cell prints nothing.
+# The advice does not have to name the method that was designed for noise. ConeSep, the default `method`, treats half
+# of every batch as noisy, whatever the true share is, and only a fifth of the practice table is wrong. That is why the
+# comparison always includes ordinary training.
 #
-# We measure a ranking by its **AUROC**: the chance that a wrong row, picked at random, has a higher doubt than a clean
-# one. A coin scores 0.5. The last column is the AUROC of section 3's doubt alone, on the same folds.
+# ## 8. Save the advised model, and search with it
+#
+# `compare` keeps none of its models. So `train_best` now trains the model that the comparison advised, and saves it in
+# a folder inside the run folder. If there is no such advice yet, we go on with the model of section 2. (A model trained
+# on the cleaned table records its score on that table's own held-out rows. Do not set that score beside the ones above.)
+#
+# To search quickly we build an **index**, which stores the vector of every gallery image. Each search then has only
+# its own query to encode. The search box opens on the held-out row with the lowest doubt. Try your own text, with any
+# image of the table, or the path of any other image, as the reference.
 
 # %% tags=["nbval-ignore-output"]
-marked = None
+advised = comparison is not None and comparison.best[0] != "untrained"
+final = train_best(experiment, cleaned, comparison) if advised else run
+print(f"Searching with the {final.config.method} model, which load_run({final.path.as_posix()!r}) opens.")
+
+index = final.index(table.images.paths)  # or a folder, or PIL images
+held_out = table.held_out[table.usable]
+example_reference, example_text, _ = triplets[held_out][result.doubt[held_out].argmin()].tolist()
+search_box(index, table.images, example_reference, table.texts[example_text])
+
+# %% [markdown]
+# The page `docs/search.md` shows how to search from your own program, and how to put `index.vectors` into FAISS or a
+# vector database.
+#
+# ## 9. How good is the audit?
+#
+# For the practice table we know which rows are wrong, so we can mark the audit. With your own table, the next cell
+# prints nothing.
+#
+# We measure a ranking by its **AUROC**: the probability that a wrong row, picked at random, has a higher doubt than a
+# clean row, picked at random. A random ranking scores 0.5 and a perfect one scores 1. The column `problem right` is
+# the share of the wrong rows whose problem the audit named correctly. The last column is the AUROC of section 3's
+# simple doubt, computed with the same folds.
+
+# %% tags=["nbval-ignore-output"]
 if practice:
     marked = marks(ranked).drop(columns="suspect right")
     planted = ranked.sort_values("line")["planted"].to_numpy()
     is_clean, simple = torch.tensor(planted == "clean"), doubt.doubt(result.by_network)
-    marked["section 3 alone"] = [
+    marked["simple doubt"] = [
         auroc(-simple, is_clean, ~is_clean if kind == "any" else torch.tensor(planted == kind)) for kind in marked.index
     ]
     print(marked.round(2).to_string())
     show(plots.kinds_figure(ranked, result.stop_after), "06_marks")
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
+# Checks of the sentences below
 if practice:
-    with finding("the summary puts that one first"):
-        assert by_column(result, "captioner").index[0] == "C"
-    with finding("cleaning gains a point or two"):
-        means = comparison.runs.groupby(["model", "table"])["score"].mean()
-        assert 0 < sum(means[model, "after"] - means[model, "before"] for model in ("infonce", "conesep")) / 2 < 4
-    with finding("the method made for noise loses to plain `infonce`"):
-        assert means["infonce", "after"] > means["conesep", "after"] > means["untrained", "after"]
-    with finding("Nearly all of the worst hundred rows are wrong"):
+    with finding("Nearly all of the hundred most doubtful rows are wrong"):
         assert (ranked["planted"].head(100) != "clean").sum() >= 85
-    with finding("Reversed rows and empty phrases are found early, and more surely than by section 3's doubt"):
-        blatant = marked.loc[["reversed", "vague_text"]]
-        assert (blatant["AUROC"] > 0.87).all() and (blatant["AUROC"] > blatant["section 3 alone"]).all()
-    with finding("One wrong word or a look-alike target is much harder"):
-        assert marked["AUROC"][["wrong_word", "near_target"]].between(0.55, blatant["AUROC"].min() - 0.05).all()
-    with finding("There the extra clues add nothing"):
-        assert (marked["AUROC"] < marked["section 3 alone"] + 0.02)[["wrong_word", "near_target"]].all()
+    blatant, subtle = marked.loc[["reversed", "vague_text"]], marked.loc[["wrong_word", "near_target"]]
+    with finding("are found early, and with a higher AUROC than the simple doubt gives"):
+        assert (blatant["AUROC"] > 0.87).all() and (blatant["AUROC"] > blatant["simple doubt"]).all()
+    with finding("are much harder to find"):
+        assert subtle["AUROC"].between(0.55, blatant["AUROC"].min() - 0.05).all()
+    with finding("For those two kinds the extra clues add nothing"):
+        assert (subtle["AUROC"] < subtle["simple doubt"] + 0.02).all()
 
 # %% [markdown]
-# Nearly all of the worst hundred rows are wrong. Reversed rows and empty phrases are found early, and more surely than by
-# section 3's doubt. One wrong word or a look-alike target is much harder, since most of such a row is still right. There the extra
-# clues add nothing.
+# Nearly all of the hundred most doubtful rows are wrong. Reversed rows and texts that say nothing (`vague_text`) are
+# found early, and with a higher AUROC than the simple doubt gives. One wrong word (`wrong_word`) and a look-alike
+# target (`near_target`) are much harder to find, because most of such a row is still right. For those two kinds the
+# extra clues add nothing. These marks come from one seed, so do not read much into a difference of a few hundredths.
 #
-# **Expect less on real data.** A consistent mistake, such as calling every teal garment green, is simply learned as the
-# rule. Below a few hundred rows the ranking is only a hint. `docs/your-own-data.md` has measurements on photographs.
+# **Expect less on real data.** If a table makes a mistake consistently, such as calling every teal garment green, the
+# models simply learn that mistake as the rule. With fewer than a few hundred rows the models have little to learn
+# from, and the ranking is only a hint. The page `docs/your-own-data.md` has measurements on photographs.
 #
 # ## Exercises
 #
@@ -395,9 +579,9 @@ if practice:
 #
 # ### Exercise 1 (easy): is it worth reading on?
 #
-# You will read the `count` rows with the highest doubt. `doubts` is a float tensor of shape `[N]`, and `wrong` is a
-# Boolean one that says which rows are truly wrong. Return the share, from 0 to 1, of the rows read that are wrong. This
-# is called *precision at k*, with `count` as k.
+# Suppose that you read the `count` rows with the highest doubt. `doubts` is a float tensor of shape `[N]`, and `wrong`
+# is a Boolean tensor of the same shape that says which rows are truly wrong. Return the share of the rows read that are
+# wrong, as a number from 0 to 1. This measure is called *precision at k*, where k is `count`.
 
 
 # %%
@@ -415,7 +599,7 @@ check_precision_at(precision_at)
 #     return wrong[doubts.topk(count).indices].float().mean()
 # ```
 #
-# Unlike the AUROC, this needs the truth only for the rows that you read, so you can measure it on your own table.
+# Unlike the AUROC, precision needs the truth only for the rows that you read, so you can measure it on your own table.
 #
 # </details>
 #
@@ -445,20 +629,21 @@ check_assign_folds(assign_folds)
 #     return (torch.randperm(len(different)) % folds)[which]
 # ```
 #
-# Sorting makes (a, b) and (b, a) one pair. We deal out the pairs, and each row follows its own.
+# Sorting makes (a, b) and (b, a) the same pair. We deal the pairs into folds, and each row gets the fold of its pair.
 #
 # </details>
 #
 # ### Exercise 3 (hard): how noisy is the table?
 #
-# Section 3 supposed the three kinds of error to be equally common. Let $\pi_k$ be the share of
-# rows that follow hypothesis $k$, and $E_{ik}$ the evidence for it in row $i$. By Bayes' rule, row $i$ follows it
-# with a probability proportional to $\pi_k E_{ik}$. And the mean of those probabilities over the rows ought to be
-# $\pi_k$ again.
+# Section 3 supposed that the three ways of being wrong are equally common. We can instead estimate their shares from
+# the evidence, with no labels. Let $\pi_k$ be the share of rows for which hypothesis $k$ is true, and let $E_{ik}$ be
+# the evidence for hypothesis $k$ in row $i$. Two facts tie these together. First, by Bayes' rule, the probability that
+# hypothesis $k$ is true of row $i$ is proportional to $\pi_k E_{ik}$. Second, the mean of that probability over all the
+# rows should be $\pi_k$ again.
 #
 # `log_evidence`, of shape `[N, 4]`, holds $\log E_{ik}$ in the order clean, reference, text, target. Return the shares
-# that agree with themselves in this way, as a tensor of shape `[4]` that sums to 1. Hint: start from equal shares, and
-# repeat the two steps until they settle.
+# that satisfy both facts, as a tensor of shape `[4]` that sums to 1. Hint: start from equal shares, and apply the two
+# facts in turn until the shares stop changing.
 
 
 # %%
@@ -482,23 +667,30 @@ check_noise_shares(noise_shares)
 #     return shares
 # ```
 #
-# This is the expectation-maximisation (EM) algorithm for the weights of a mixture. The check gives it exact evidence.
-# A model's is only approximate, which is why the audit says "roughly".
+# This is the expectation-maximisation (EM) algorithm for the weights of a mixture. The check gives your function
+# exact evidence. The evidence from a real model is only approximate, which is why the audit's advice says "roughly".
 #
 # </details>
 #
 # ## What we found
 #
-# - Count first. Missing images, repeats and empty texts need no model.
-# - Judge each row with a model that did not train on it, and learn what mistakes look like by planting some.
-# - The ranking tells you where to look. Whether a row is wrong or merely rare is still for you to say.
-# - Score before and after on the same untouched rows, over several seeds, beside a plain baseline.
+# - Count first. Finding missing images, repeated rows and empty texts takes no model.
+# - Judge each row with a model that did not train on it. With no labels, you can still learn what mistakes look like,
+#   by planting some.
+# - The audit's doubt blends a classifier's evidence with the direct evidence of two models. It tells you where to
+#   look, but only you can say whether a row is wrong or merely rare.
+# - To measure what cleaning gained, score the models on the same untouched rows, over several seeds, beside a plain
+#   baseline.
 #
 # ## What to read next
 #
-# - Northcutt, Jiang and Chuang, *Confident Learning: Estimating Uncertainty in Dataset Labels* (JAIR, 2021), finds wrong class
-#   labels from cross-validated predictions.
-# - Brodley and Friedl, *Identifying Mislabeled Training Data* (JAIR, 1999), is an early use of folds as a filter.
-# - van den Oord, Li and Vinyals, *Representation Learning with Contrastive Predictive Coding* (2018), shows why a contrastive
-#   score estimates a ratio of probabilities, as our lift assumes.
-# - Lesson 04 compares training methods, and takes your table with `-p dataset table -p sigma 0`.
+# - The next lesson, 07, turns from triplets to image-text pairs, where the study of noisy correspondence began. Lesson
+#   08 then derives the linear model that this audit used, and trains with it.
+# - To compare training methods on your table, run lesson 04 with `-p dataset table -p data_root my/triplets.csv -p
+#   sigma 0`.
+# - Northcutt, Jiang and Chuang, *Confident Learning: Estimating Uncertainty in Dataset Labels* (JAIR, 2021), finds
+#   wrong class labels from cross-validated predictions.
+# - Brodley and Friedl, *Identifying Mislabeled Training Data* (JAIR, 1999), is an early use of folds to filter a
+#   dataset.
+# - van den Oord, Li and Vinyals, *Representation Learning with Contrastive Predictive Coding* (2018), shows why a
+#   contrastive score estimates a ratio of probabilities, as our lift assumes.

@@ -7,6 +7,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from conesep_lib._support.progress import notice
 from conesep_lib._support.storage import replacing, runs_root
 from conesep_lib.audit import Audit, Review
 from conesep_lib.config import Config
@@ -76,6 +77,7 @@ def review_by_answer_key(review: Review, result: Audit, count: int) -> None:
         kind = sheet.cells[line - 2][sheet.columns.index("planted")]
         decisions[line] = repairs.get(kind, f"text: {wardrobe.texts[text]}")
     review.decide(decisions)
+    notice(f"The answer key decided the worst {count:,} rows. Its decisions are in {review.path}, apart from yours.")
 
 
 def marks(ranked: pd.DataFrame) -> pd.DataFrame:

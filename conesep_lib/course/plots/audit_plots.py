@@ -24,21 +24,25 @@ DOUBT_LABEL = "doubt (higher is worse; 0 is not a cut-off)"
 
 
 def search_figure(experiment: Experiment, composer: Composer, count: int = 3) -> Figure:
+    """Held-out rows at even steps from the easiest towards the hardest."""
     retrieval = experiment.retrieval(composer)
+    ranks = retrieval.ranks()
+    shown = ranks.argsort(stable=True)[:: max(1, len(ranks) // count)][:count]
     rankings = [
         Ranking("", reference, experiment.dataset.texts[text], best, target)
         for (reference, text, target), best in zip(
-            retrieval.queries.triplets[:count].tolist(), retrieval.best_images(5)[:count].tolist(), strict=True
+            retrieval.queries.triplets[shown].tolist(), retrieval.best_images(5)[shown].tolist(), strict=True
         )
     ]
-    found = (retrieval.ranks() < 5).double().mean()
-    return ranking_figure(
-        experiment.dataset, rankings, f"For {found:.0%} of the held-out rows, the row's own target is in the best five"
-    )
+    found = (ranks < 5).double().mean()
+    title = f"Searches from easy to hard. {found:.0%} of held-out rows find their target in the best five"
+    return ranking_figure(experiment.dataset, rankings, title)
 
 
 def doubt_figure(doubt: Tensor) -> Figure:
-    figure, (axes,) = panels(f"{(doubt > 0).double().mean():.0%} of the rows have a doubt above 0", height=3.0)
+    figure, (axes,) = panels(
+        f"The doubt of the table's rows: {(doubt > 0).double().mean():.0%} are above 0", height=3.0
+    )
     axes.hist(doubt.numpy(), bins=min(50, len(doubt) // 2), color=BLUE)
     axes.axvline(0, color=INK, linewidth=1)
     axes.set(xlabel=DOUBT_LABEL, ylabel="rows")
@@ -114,15 +118,21 @@ def marks_figure(result: Audit, kinds: Tensor) -> Figure:
 def kinds_figure(ranked: pd.DataFrame, stop_after: int | None) -> Figure:
     """From the rows of a practice table's audit.csv: how soon each kind is met, and how often a row read is wrong."""
     wrong, read = ranked["planted"] != "clean", np.arange(1, len(ranked) + 1)
-    figure, (found, rate) = panels(f"{wrong.head(100).sum()} of the worst 100 rows are wrong", columns=2)
+    figure, (found, rate) = panels(
+        f"In the practice table, {wrong.head(100).sum()} of the 100 most doubtful rows are wrong", columns=2
+    )
     for (kind, _), style in zip(ranked[wrong].groupby("planted"), ("-", "-", "-", "--"), strict=False):
         met = ranked["planted"].eq(kind)
         found.plot(
             read, 100 * met.cumsum() / met.sum(), style, color=KIND_COLOURS[str(kind)], label=KIND_LABELS[str(kind)]
         )
-    found.set(title="subtle mistakes come late", xlabel="rows read, worst first", ylabel="found (%)")
+    found.set(title="how soon each kind of mistake is found", xlabel="rows read, worst first", ylabel="found (%)")
     rate.plot(read, 100 * wrong.rolling(50, min_periods=10).mean(), color=BLUE)
-    rate.set(title="the return on reading", xlabel="rows read, worst first", ylabel="wrong among the last 50 (%)")
+    rate.set(
+        title="how often the row being read is wrong",
+        xlabel="rows read, worst first",
+        ylabel="wrong among the last 50 (%)",
+    )
     if stop_after is not None:
         rate.axvline(stop_after, color=INK, linewidth=1, label="the advice: stop here")
         rate.legend()
