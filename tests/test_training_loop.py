@@ -149,9 +149,13 @@ def test_an_epoch_may_be_a_single_step():
     assert Trainer(composer, method).train_epoch() == pytest.approx(before, rel=1e-4)
 
 
-def test_a_step_returns_terms_that_hold_no_graph():
-    trainer = Trainer(*parts(ConeSep))
-    assert [term.requires_grad for term in trainer.step(trainer.data.batch(torch.arange(4))).values()] == [False] * 3
+def test_a_step_follows_the_sum_of_the_terms_and_returns_them_without_their_graph():
+    """AdamW all but ignores the size of a gradient, so the weights alone could not tell a sum from a mean."""
+    trainer = Trainer(*parts())
+    trainer.method.forward = lambda *_: {"first": 2 * trainer.method.scale, "second": 3 * trainer.method.scale}
+    terms = trainer.step(trainer.data.batch(torch.arange(4)))
+    assert terms == {"first": 2, "second": 3} and trainer.method.scale.grad == 5
+    assert not any(term.requires_grad for term in terms.values())
 
 
 @pytest.mark.parametrize("method", [Sensitive, ConeSep])
