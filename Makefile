@@ -6,7 +6,7 @@ READY := $(VENV)/.installed
 
 TEST := CONESEP_STRICT=1 OMP_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS)
 
-.PHONY: run test quick lint lab site figures results bench gpu
+.PHONY: run test quick lint lab site slides assignment figures results bench gpu
 
 run: $(READY)  ## the main job
 	$(BIN)/papermill notebooks/04_train.ipynb out.ipynb -p sigma 0.8 --no-progress-bar
@@ -29,6 +29,17 @@ lab: $(READY)
 site: $(READY)  ## the lessons, from their saved outputs, and the docs as a website in build/site/
 	$(BIN)/pip install --quiet -e ".[site]"
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs/site . build/site
+
+slides: $(READY)  ## the tour, from its saved outputs, as slides in build/slides/
+	$(BIN)/jupyter nbconvert notebooks/tour.ipynb --to slides --output-dir build/slides --no-prompt \
+	--SlidesExporter.reveal_width=1500 --SlidesExporter.reveal_height=960 \
+	--SlidesExporter.reveal_number=c/t --SlidesExporter.reveal_transition=none
+
+assignment: $(READY)  ## the student's copy and the autograder, in build/assignment/
+	mkdir -p build/assignment/source
+	cp notebooks/assignment/own_work.py build/assignment/source/
+	$(BIN)/jupytext --to ipynb --output build/assignment/source/assignment.ipynb notebooks/assignment/assignment.py
+	$(BIN)/otter assign build/assignment/source/assignment.ipynb build/assignment
 
 figures: $(READY)  ## rerun the lessons; rewrites figures/ and the saved outputs
 	$(BIN)/python figures/rebuild.py $(LESSONS)

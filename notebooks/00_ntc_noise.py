@@ -26,13 +26,14 @@
 # detector is, and explain when a small loss is misleading.
 #
 # **This lesson assumes** that you know PyTorch and the cross-entropy loss. It comes after [the tour](tour.ipynb), which
-# shows the whole method quickly, but we explain everything again from the start. **It takes** about 30 minutes to read
+# shows the whole method quickly, but we explain everything again from the start. **It takes** about 40 minutes to read
 # and a minute to run. The first run also downloads two small pretrained networks. "The paper" always means the paper
 # that proposed ConeSep, and [the glossary](../docs/glossary.md) lists every symbol.
 #
-# **To experiment,** change one of the constants `SIGMA`, `EARLY` or `B`, and run the cells from there on. If a cell
-# would use values that were made with the old constant, it prints an "Out of date" note that names the cells to run
-# again. The folded cells check the text against your results, and tell you if a sentence no longer holds.
+# **To experiment,** change one of the constants `SIGMA` (the share of wrong examples), `EARLY` (the epoch at which we
+# look for them) or `B` (a batch size), and run the cells from there on. If a cell would use values that were made with
+# the old constant, it prints an "Out of date" note that names the cells to run again. The folded cells check the text
+# against your results, and tell you if a sentence no longer holds.
 
 # %% tags=["nbval-ignore-output"]
 import math
@@ -89,8 +90,8 @@ show(
 # %% [markdown]
 # These triplets come from **wardrobe**, the dataset that is built into this course. Its garments are product
 # photographs from Fashion-MNIST, and a program generated their colours, their patterns and the texts. The images come
-# in sets of six **look-alikes**: garments with a similar outline that differ in category, colour or pattern. The
-# reference and the target of a triplet always belong to the same set.
+# in sets of six **look-alikes**: garments with a similar outline that differ in category (such as shirt or coat),
+# colour or pattern. The reference and the target of a triplet always belong to the same set.
 #
 # Wardrobe is much simpler than FashionIQ and CIRR, the two benchmarks that the paper uses. Its advantage is that we
 # know the true category, colour and pattern of every image, so we can be sure that every triplet starts out correct. We
@@ -114,13 +115,14 @@ show(
 # steps:
 #
 # 1. Choose a **noise ratio** $\sigma$ between 0 and 1. This is the share of the triplets that will be corrupted.
-# 2. Draw $\lfloor \sigma N \rfloor$ triplets at random, and divide them into three equal groups.
+# 2. Draw $\lfloor \sigma N \rfloor$ triplets at random (the brackets mean "round down"), and divide them into three
+#    equal groups.
 # 3. Shuffle the references within the first group, the texts within the second, and the targets within the third.
 #
-# An ordinary shuffle can leave an item where it was, so we rotate each group instead. Write $T$ for the tensor of
-# triplets, and $r_0, \dots, r_{n-1}$ for the rows of one group, in random order. In the column $c$ that is being
-# shuffled, each row takes the entry of the row before it, and the first row takes the entry of the last. The result is
-# the noisy tensor $\tilde T$:
+# An ordinary shuffle can leave an item where it was, so instead we pass every item on to the next triplet of its group.
+# Write $T$ for the tensor of triplets, and $r_0, \dots, r_{n-1}$ for the rows of one group, in random order. In the
+# column $c$ that is being shuffled, each row takes the entry of the row before it, and the first row takes the entry of
+# the last. The result is the noisy tensor $\tilde T$:
 #
 # $$
 # \tilde T[r_k, c] = T[r_{(k-1) \bmod n}, c]
@@ -176,8 +178,9 @@ with finding("The count of wrong texts falls just short of a thousand"):
     assert 950 < mixed_record.of_kind("text").sum() < 1000
 
 # %% [markdown]
-# The count of wrong texts falls just short of a thousand, because the same text occurs in many triplets. A triplet that
-# hands over "is plain" and receives "is plain" has not changed, so we record it as clean.
+# We chose 3,000 triplets, so we expect a thousand of each wrong kind. The count of wrong texts falls just short of a
+# thousand, because the same text occurs in many triplets. If the shuffle replaces "is plain" with another "is plain",
+# the triplet has not changed, so we record it as clean.
 #
 # `mixed_record` is our **noise record**: it stores whether each triplet is clean, and if not, which part is wrong. We
 # use the record to colour our plots and to evaluate our noise detectors. No model ever sees it during training. Here is
@@ -260,8 +263,9 @@ noise_plots.NoiseBrowser(dataset, likeness).show("00_browser")
 # wrong triplet.
 #
 # A fair puzzle needs one precaution, because a shuffled triplet can still be correct by luck. For example, "is blue"
-# may be replaced by "comes in blue". And a text that names a new category, a new colour and a new pattern leads to its
-# target from any reference. Since we know the attributes of every image, we can find these lucky triplets and leave
+# may be replaced by "comes in blue". A wrong reference can be harmless too. If the text names a new category, a new
+# colour and a new pattern, then it describes the target completely, and the reference does not matter. Since we know
+# these three *attributes* of every image, we can find these lucky triplets and leave
 # them out of the puzzles. We apply the change that the text asks for to the reference, and test whether the result
 # matches the target.
 
@@ -337,8 +341,8 @@ assert_close(infonce(Fc, Ft), infonce_by_row(Fc @ Ft.T, tau))
 
 # %% [markdown]
 # Two values of this loss are worth remembering. A model that guesses blindly has $p_{ii} = 1/B$, so its loss is
-# $\log B$, which is a little under 5 for our batches. A loss near 0 means that the model is sure of the labelled
-# target, whether or not the label is right.
+# $\log B$, which is a little under 5 for our batches. A loss near 0 means that the model is sure of the *labelled
+# target*, the image that the triplet names as its answer, whether or not that label is right.
 #
 # ### Training on clean data, and how we score a model
 #
@@ -348,7 +352,8 @@ assert_close(infonce(Fc, Ft), infonce_by_row(Fc @ Ft.T, tau))
 #
 # The standard measure in retrieval is **recall at K**, written R@K: the percentage of queries whose target is among the
 # first K results. The query's own reference is left out of the ranking. On wardrobe, a model's **score** is the mean of
-# two recalls: R@5 in the whole gallery of 1,980 images, and R@1 among the reference's five look-alikes.
+# two recalls. The first is R@5 in the whole gallery of 1,980 images. The second is R@1 when we rank only the
+# reference's five look-alikes, one of which is the target.
 
 # %% tags=["nbval-ignore-output"]
 trained = experiment.trainer().fit().composer
@@ -379,9 +384,9 @@ with finding("Trained on clean triplets, the model scores above 70"):
 
 # %% [markdown]
 # Trained on clean triplets, the model scores above 70. Each row of the figure shows a query and its five best results.
-# A blue frame marks the labelled target. An amber frame marks a different image that has the same category, colour and
-# pattern as the target. Such an image would please the shopper just as much, but it earns no credit, which is one
-# reason why no model scores 100.
+# The labelled target is shown apart on the far right, and has a blue frame wherever it appears. An amber frame marks a
+# different image that has the same category, colour and pattern as the target. Such an image would please the shopper
+# just as much, but it earns no credit, which is one reason why no model scores 100.
 #
 # ## 4. Memorisation: training on noisy triplets
 #
@@ -454,10 +459,10 @@ with finding("more than 20 points below the model that was trained on clean trip
 # The left panel shows the mean loss of each kind of training triplet. Training has two phases.
 #
 # **First the model learns.** In the first few epochs, the loss of the clean triplets drops quickly, while the loss of
-# the wrong triplets stays high. The reason is that clean triplets agree with one another. Every true "is red" pushes
-# the weights in the same direction, so their gradients add up. Each wrong triplet pushes in a direction of its own, so
-# those gradients mostly cancel. For a while, the triplets with a wrong target even have a higher loss than a blind
-# guess would give. The model has learned enough to disagree with its labels.
+# the wrong triplets stays well above it. The reason is that clean triplets agree with one another. Every true "is red"
+# pushes the weights in the same direction, so their gradients add up. Each wrong triplet pushes in a direction of its
+# own, so those gradients mostly cancel. For a while, the triplets with a wrong target even have a higher loss than a
+# blind guess would give. The model has learned enough to disagree with its labels.
 #
 # **Then the model memorises.** Once the clean triplets have little loss left, most of the gradient comes from the wrong
 # triplets, and the losses of all three kinds of wrong triplet come down too. No rule leads from a reference and a text
@@ -465,7 +470,8 @@ with finding("more than 20 points below the model that was trained on clean trip
 # **memorisation**.
 #
 # The right panel shows that memorising is of no use. In the second half of training the loss keeps falling, but the
-# score on unseen queries improves little or not at all. In this run, which is one seed, the model ends more than 20
+# score on unseen queries improves little or not at all. This is a single run, from one seed of the random number
+# generator, so another run would give somewhat different numbers. The model ends more than 20
 # points below the model that was trained on clean triplets. That gap has two causes, which we have not separated here:
 # the model has only half as many good examples, and it also learns from bad examples. This course is about the second
 # cause.
@@ -481,7 +487,7 @@ with finding("more than 20 points below the model that was trained on clean trip
 # We can test the hypothesis without choosing a threshold. Pick one clean triplet and one wrong triplet at random, and
 # ask how often the clean triplet has the smaller loss. This probability is called the **AUROC** (the area under the
 # receiver operating characteristic curve). Let $\mathcal C$ be the set of clean triplets and $\mathcal W$ the set of
-# wrong ones, and let a square bracket be 1 when its condition is true and 0 otherwise. A tie counts as one half:
+# wrong ones. A condition in square brackets counts as 1 when it is true, and as 0 otherwise. A tie counts as one half:
 #
 # $$
 # \mathrm{AUROC} = \frac{1}{|\mathcal C| |\mathcal W|} \sum_{i \in \mathcal C} \sum_{j \in \mathcal W} \left( [\ell_i \lt \ell_j] + \frac{1}{2} [\ell_i = \ell_j] \right)
@@ -636,18 +642,19 @@ with finding("stays far below the loss of a blind guess"):
     assert blanked[~hard_record.is_clean].mean() < math.log(B) / 2
 
 # %% [markdown]
-# The left panel confirms our suspicion. Without its text, a clean triplet has a much higher loss, even higher than that
-# of the wrong triplets. This makes sense: in this training set the clean triplets are those whose images are less
-# alike, so the model needs the words to find their targets.
+# The left panel shows the mean loss with each triplet's own text (filled bars) and with the blank text (hollow bars).
+# It confirms our suspicion. Without its text, a clean triplet has a much higher loss than before. Its loss is then even
+# higher than the loss of a wrong triplet. This makes sense: in this training set the clean triplets are those whose
+# images are less alike, so the model needs the words to find their targets.
 #
 # The loss of a hard-noise triplet hardly changes when we blank its text, and stays far below the loss of a blind guess.
 # The model gets this small loss from the images alone. In a batch of unrelated garments, the target is simply the one
 # garment that looks like the reference.
 #
 # The paper calls this effect **modality suppression**. A *modality* is a kind of input, here images or text. Two
-# look-alike images agree in a thousand details, the false text disagrees in one or two, and a single similarity adds
-# all of these up, so the images outweigh the text. A small loss therefore tells us that the target was easy to find. It
-# does not tell us that the text was true.
+# look-alike images agree in a thousand details, while the false text contradicts the target in only one or two. The
+# similarity sums all of this evidence into a single number, so the images outweigh the text. A small loss therefore
+# tells us that the target was easy to find. It does not tell us that the text was true.
 #
 # ### Can the gain from the text detect noise?
 #
@@ -680,7 +687,8 @@ with finding("the gain is worse than a coin toss for one of the three kinds"):
 # is our own observation, and is not part of ConeSep.
 #
 # Keep in mind that we built hard noise to be hard. The most alike pairs all got a wrong text and the other pairs never
-# did, so likeness alone would give our noise away, and the gain may owe some of its success to that. Our experiment
+# did. So we could find our wrong triplets just by measuring the likeness of their images. The gain may succeed partly
+# because it is small for similar images, whether their text is true or false. Our experiment
 # supports the paper's explanation of *why* a small loss can mislead. It does not measure how often this happens in
 # FashionIQ or CIRR.
 #
@@ -695,7 +703,7 @@ with finding("the gain is worse than a coin toss for one of the three kinds"):
 #    similarity that random inputs would get. [Lesson 01](01_gfq_geometry.ipynb) builds GFQ, and measures how much hard
 #    noise still gets through.
 # 2. **Negative anchor deficiency.** Dropping a wrong triplet does not undo what the model has already learned from it.
-#    Guessing a better target for a false text may only teach the model something else that is false. We would rather
+#    We could replace its target with the model's best guess, but that guess may be wrong too. We would rather
 #    move the query away from its wrong target, but for that we need a point to move the query towards. Such a point is
 #    called an *anchor*. *Negative Boundary Learning* (NBL) learns an anchor for each query, as
 #    [lesson 02](02_nbl_negative_composition.ipynb) shows.
@@ -705,7 +713,8 @@ with finding("the gain is worse than a coin toss for one of the three kinds"):
 #    moving things at the least total cost. [Lesson 03](03_sinkhorn.ipynb) derives optimal transport from scratch, and
 #    [lesson 04](04_train.ipynb) trains with it.
 #
-# These are the paper's claims, [as far as our sources tell us](../docs/paper.md). The coming lessons test them.
+# These are the paper's claims, as far as we can tell. We have not seen its full text, and worked from
+# [a summary and other sources](../docs/paper.md). The coming lessons test the claims.
 #
 # ## Exercises
 #
@@ -818,8 +827,8 @@ check_text_gain(text_gain)
 # ```
 #
 # Both terms of $d_i$ use the same two images, so the likeness of the images largely cancels, and only the contribution
-# of the text is left. For the same reason, the detector misses wrong *references*. When the reference is wrong, the
-# text still describes the target and still helps to find it, so the triplet looks clean.
+# of the text is left. But a detector that tests only the text misses wrong *references*. When the reference is wrong,
+# the text still describes the target and still helps to find it, so the triplet looks clean.
 #
 # To try your function on real data, take `batch = hard_trainer.data.batch(fixed_batches[0])`, and pass your function
 # `hard_trainer.composer.query`, `batch.reference`, `batch.text` and `hard_trainer.composer.target(batch.target)`.

@@ -22,14 +22,14 @@
 #
 # ConeSep, the method that this course teaches, learns image search from data that is partly wrong. Its first module,
 # **Geometric Fidelity Quantization** (GFQ), measures the similarity of unrelated inputs, and uses that level to divide
-# every batch into clean and noisy examples. In this lesson we build GFQ in a dozen lines, measure how well it works,
-# and find out when it fails.
+# every batch into clean and noisy examples. (Despite its name, GFQ has nothing to do with storing weights in fewer
+# bits.) In this lesson we build GFQ in a dozen lines, measure how well it works, and find out when it fails.
 #
 # **You will be able to** measure what "unrelated" means in an embedding space, implement GFQ, compare it with selection
 # by small loss, and recognise when GFQ is choosing at random.
 #
 # **This lesson assumes** PyTorch and [lesson 00](00_ntc_noise.ipynb), whose main terms we recall below. **It
-# takes** about 35 minutes to read, and about a minute to run once the image features are cached.
+# takes** about 45 minutes to read, and about a minute to run once the image features are cached.
 # [The glossary](../docs/glossary.md) lists every symbol.
 #
 # **To experiment,** change the constant `SIGMA` and run the cells from there on. If a cell would use values that were
@@ -171,9 +171,9 @@ with finding("the cosines average about 0 again"):
 # (the grey histogram), the cosines average about 0 again.
 #
 # The queries can fill one cone and the targets another. What similarity should we then expect between a query and a
-# target that have nothing to do with each other? We call this similarity the **chance level**. For two independent
-# vectors, the mean of their dot product is the dot product of their means, so the chance level depends only on the axes
-# of the two cones:
+# target that have nothing to do with each other? We call this similarity the **chance level**. An unrelated query and
+# target are independent random vectors. For independent numbers, the mean of a product is the product of the means, and
+# the same holds for dot products. So the chance level depends only on the axes of the two cones:
 #
 # $$
 # \mathbb{E}[s(F_c, F_t)] = \mathbb{E}[F_c] \cdot \mathbb{E}[F_t] .
@@ -204,9 +204,11 @@ print(f"The chance level in the made-up cones is {chance:.1f}")
 # another such image, and the text is any text from the batch. These **noise images** look like television static.
 # Despite the name, they have nothing to do with the noise in our training triplets.
 #
-# A **sampler** is the distribution from which each pixel $z$ is drawn. The paper uses a Gaussian sampler, and also
-# tries a uniform and a Laplace sampler. We give all three a mean of 0 and a variance of 1, like the normalised pixels
-# of real images. Let $U$ be uniform on $[0, 1]$, and let $E_1$ and $E_2$ be exponential with mean 1. Then
+# To make a noise image, we draw each pixel value $z$ from some distribution. We call this choice of distribution the
+# **sampler**. The paper uses a Gaussian sampler, and also tries a uniform and a Laplace sampler. (The Laplace
+# distribution has a sharper peak and longer tails than the Gaussian.) We give all three a mean of 0 and a variance of
+# 1, like the normalised pixels of real images. Let $U$ be uniform on $[0, 1]$, and let $E_1$ and $E_2$ be exponential
+# with mean 1. Then
 #
 # $$
 # z_{\text{gaussian}} \sim \mathcal{N}(0, 1), \qquad z_{\text{uniform}} = \sqrt{3} (2U - 1), \qquad
@@ -284,7 +286,8 @@ for made_up in (-0.3, 0.1):
 # triplets that it calls clean. Remember that the partition is only a guess: GFQ can keep a wrong triplet, and it can
 # call a clean triplet noisy.
 #
-# As far as we can tell from our sources, the paper keeps a triplet when $\mathcal{F}_i \ge \omega$, with
+# The partition has one setting, $\omega$, which controls how strict GFQ is. As far as we can tell from our sources,
+# which we list below, the paper keeps a triplet when $\mathcal{F}_i \ge \omega$, with
 # $\omega = 0.5$. But our fidelity never exceeds 0.25, so this rule, read literally, would keep nothing. There are two
 # sensible ways to read it:
 #
@@ -293,7 +296,8 @@ for made_up in (-0.3, 0.1):
 # - The **threshold rule** stays closer to the paper's words. It divides each fidelity by the highest fidelity in the
 #   batch, and keeps the triplets for which this ratio is at least $\omega$.
 #
-# Give rank 0 to the triplet with the lowest fidelity, and break ties at random. Then triplet $i$ is kept when
+# To write the rules as formulas, we sort the batch by fidelity, breaking ties at random. A triplet's *rank* is its
+# position in this order, starting from 0 for the lowest fidelity. Then triplet $i$ is kept when
 #
 # $$
 # \text{share: } \mathrm{rank}(\mathcal{F}_i) \ge \lfloor \omega B \rfloor, \qquad
@@ -349,9 +353,9 @@ show(
 #
 # ### Where our sources disagree about GFQ
 #
-# We have not seen the paper's full text. We worked from a summary of the paper, its framework figure and tables, a
-# public reading note that restates its equations, and the authors' code. These sources describe GFQ differently in
-# three places.
+# We have not seen the paper's full text. We worked from a *summary* of the paper, from the paper's tables and its
+# *figure* of the whole method, from a public reading *note* that restates its equations, and from the authors' code.
+# These sources describe GFQ differently in three places.
 #
 # | | the figure, the summary and the note | the authors' code | this course |
 # | --- | --- | --- | --- |
@@ -363,8 +367,10 @@ show(
 #
 # For fidelity we follow the paper's figure. The summary gives a fidelity of 0.249 for a clean example, which is just
 # under the peak of the figure's formula (the dashed curve). The note's formula (the dotted curve) is never positive, so
-# it could not give that value. The division in the authors' code has a side effect: the best triplet of each batch
-# lands at $x = 1$, where fidelity is 0. We measure the cost of this in section 5.
+# it could not give that value.
+#
+# The authors' code first divides every height $x$ by the largest height in the batch. This has a side effect: the best
+# triplet of each batch lands at $x = 1$, where fidelity is 0. We measure the cost of this in section 5.
 #
 # The full text may well settle these points, and the disagreement about $\omega$ may come from our own reading.
 #
@@ -417,13 +423,15 @@ with finding("the chance level lies well below zero"):
     assert learned["a query and a target"].mean() < -0.15
 
 # %% [markdown]
-# The queries and the targets do form cones. Although our composer subtracts the mean from its inputs, training has
-# produced new cones: unrelated queries resemble each other, and so do unrelated targets. The blue histogram shows the
-# similarity between a query and an unrelated target. The two cones point away from each other, so the chance level lies
-# well *below* zero. For this model, the similarity of 0.2 from our opening question is far above chance.
+# The queries and the targets do form cones. These are not the backbone's cones, because our composer begins by
+# subtracting the mean from its input features. Training has produced new cones: unrelated queries resemble each other,
+# and so do unrelated targets. The blue histogram shows the similarity between a query and an unrelated target. The two
+# cones point away from each other, so the chance level lies well *below* zero. For this model, the similarity of 0.2
+# from our opening question is far above chance.
 #
 # A contrastive loss does nothing to keep the chance level at zero. The loss applies a softmax to each row of $S$, and a
-# softmax does not change when we add a constant to the whole row.
+# softmax does not change when we add a constant to the whole row. So all the similarities can drift up or down together
+# without changing the loss.
 #
 # ### Do the sampler and the number of samples matter?
 #
@@ -535,8 +543,9 @@ with finding("also raises the purity a little"):
 # However, only the empirical boundary measures the chance level, the centre of the blue histogram in the previous
 # figure. Noise images give a *higher* boundary, and section 6 finds out why.
 #
-# **The share rule (top right).** Under the share rule, neither choice makes a difference. We predicted this in section
-# 2: the share rule keeps the half with the highest similarities, wherever the boundary lies.
+# **The share rule (top right).** Under the share rule, neither choice makes a difference: the purity is about the same
+# for every sampler and every $K$. We predicted this in section 2: the share rule keeps the half with the highest
+# similarities, wherever the boundary lies.
 #
 # **The threshold rule (bottom row).** Here the sampler does matter: the higher boundary of the noise images gives more
 # purity and less retention. A larger $K$ also raises the purity a little. All of these results are from one seed.
@@ -577,25 +586,27 @@ with finding("most of these triplets stay above the boundary"):
     assert all((similarity[masks[name]] > level).float().mean() > 0.5 for name in ("reference", "text"))
 
 # %% [markdown]
-# On the grey diagonal, corruption makes no difference to the similarity. Most triplets lie below this diagonal, so
+# The horizontal axis shows a triplet's similarity before corruption, and the vertical axis shows it afterwards. On the
+# grey diagonal, corruption makes no difference to the similarity. Most triplets lie below this diagonal, so
 # corruption does lower similarity, as we hoped.
 #
-# The dashed lines mark the boundary. Ideally, every triplet would lie in the lower right quarter: above the boundary
-# when it is clean, and below the boundary once it is corrupted. Most triplets with a wrong target do land there, since
-# neither the reference nor the text has anything to do with the new target. A wrong reference or a wrong text does less
-# damage, because the other part of the query still fits the target, and most of these triplets stay above the boundary.
-# So GFQ cannot simply keep everything above $\mathbb{B}$. That is why it needs step 3 and the parameter $\omega$.
+# The dashed lines mark the boundary. Ideally, every triplet would lie to the right of the vertical dashed line and
+# beneath the horizontal one. Its similarity would then be above the boundary when it is clean, and below the boundary
+# once it is corrupted. Most triplets with a wrong target do land there, since neither the reference nor the text has
+# anything to do with the new target. A wrong reference or a wrong text does less damage, because the other part of the
+# query still fits the target, and most of these triplets stay above the boundary. So GFQ cannot simply keep everything
+# above $\mathbb{B}$. That is why it needs step 3 and the parameter $\omega$.
 #
 # ### Try it: move the boundary and ω
 #
 # The figure below shows one batch. Each dot is a triplet, placed by its similarity and its true kind, and a filled dot
 # is a triplet that GFQ keeps. A black ring marks a triplet that has changed sides, compared with the default settings
 # (the share rule, $\omega = 0.5$ and the Gaussian boundary). The slider starts at $\omega = 0.35$, so some triplets
-# have a ring already. Try these two experiments:
+# have a ring already, and a few of them are shown beneath the plot. Try these two experiments:
 #
-# 1. Set $\omega$ to 0.5, and raise the boundary step by step. Nothing changes until the boundary passes the middle of
-#    the batch. After that, more than half of the triplets tie at a fidelity of 0, and the share rule has to choose
-#    among them at random.
+# 1. Set $\omega$ to 0.5, and raise the boundary step by step. Nothing changes until the boundary passes the batch's
+#    median similarity. After that, more than half of the triplets tie at a fidelity of 0, and the share rule has to
+#    choose among them at random.
 # 2. Switch to the threshold rule, and move the boundary again. Now even a small move changes the partition.
 
 # %%
@@ -631,7 +642,8 @@ explore(
 # But how small is small? The standard answer lets the data decide. We assume that the losses come from a **mixture of
 # two Gaussians**: a Gaussian with a low mean for the clean triplets, and a Gaussian with a high mean for the wrong
 # ones. Gaussian $k$ has a mean $\mu_k$, a variance $v_k$, and a weight $\pi_k$, which is the share of the triplets that
-# belong to it. Bayes' rule then gives the probability $w_i$ that triplet $i$ belongs to the low Gaussian:
+# belong to it. Write $\mathcal{N}(\ell; \mu, v)$ for a Gaussian's density at the loss $\ell$. Bayes' rule then gives
+# the probability $w_i$ that triplet $i$ belongs to the low Gaussian:
 #
 # $$
 # w_i = \frac{\pi_{\text{low}} \, \mathcal{N}(\ell_i; \mu_{\text{low}}, v_{\text{low}})}{\pi_{\text{low}} \, \mathcal{N}(\ell_i; \mu_{\text{low}}, v_{\text{low}}) + \pi_{\text{high}} \, \mathcal{N}(\ell_i; \mu_{\text{high}}, v_{\text{high}})}
@@ -640,9 +652,9 @@ explore(
 # We keep the triplets with $w_i \gt 0.5$, and we call this method the **small-loss mixture**. It needs no $\omega$,
 # because the fit decides how many triplets to keep.
 #
-# The six parameters are fitted by *expectation-maximisation*, which repeats two steps. It computes every $w_i$ from the
-# current Gaussians, and then it re-estimates each Gaussian from the losses, weighted by those probabilities. We let
-# scikit-learn do the fitting, and try the method on made-up losses.
+# The two means, two variances and two weights are fitted by *expectation-maximisation*, which repeats two steps. It
+# computes every $w_i$ from the current Gaussians, and then it re-estimates each Gaussian from the losses, weighted by
+# those probabilities. We let scikit-learn do the fitting, and try the method on made-up losses.
 
 
 # %%
@@ -662,18 +674,20 @@ print(f"The mixture keeps {(clean_probability(toy_losses) > 0.5).sum()} of the {
 # %% [markdown]
 # ### Which method keeps the purer set?
 #
-# The paper reports that GFQ keeps a purer set than TME, an earlier method for noisy triplets that is built on the
-# small-loss mixture. It reports the largest advantage under **hard noise**, which is a wrong text between two images
-# that look alike. We test this claim with two kinds of noise:
+# The paper reports that GFQ keeps a purer set than an earlier method for noisy triplets, called TME, which is built on
+# the small-loss mixture. (TME is cited at the end of this lesson.) The paper reports the largest advantage under **hard
+# noise**, which is a wrong text between two images that look alike. We test this claim with two kinds of noise:
 #
 # - *Mixed noise*, which we have used so far, has wrong references, wrong texts and wrong targets in equal parts.
 # - *Hard noise* (`noise="hard"`) corrupts only texts, in the triplets whose images are most alike.
 #
-# For each kind of noise we need a ConeSep model and a model that is trained with the small-loss mixture. After its
-# warm-up, the second model fits the mixture at the start of every epoch, and trains on the triplets that the mixture
-# keeps. The main loss of both models is the same: a noise-tolerant version of the contrastive loss, which comes from an
-# earlier method called RCL. That loss pushes a query away from the *other* targets of the batch, instead of pulling it
-# towards its labelled target. Lesson 02 derives it; the details do not matter here.
+# Take care not to confuse mixed noise with "the mixture", which always means the two Gaussians.
+#
+# For each kind of noise we train two models: a ConeSep model and a *small-loss model*. The small-loss model also starts
+# with a warm-up. After that, we fit the mixture to its losses at the start of every epoch, and train it only on the
+# triplets that the mixture keeps. The main loss of both models is the same: a noise-tolerant version of the contrastive
+# loss, which comes from an earlier method called RCL. That loss pushes a query away from the *other* targets of the
+# batch, instead of pulling it towards its labelled target. Lesson 02 derives it; the details do not matter here.
 #
 # A smaller set is easier to keep pure, so a fair comparison must also look at how many triplets each method keeps. We
 # therefore add a control, the *lowest-loss half*: the half of each batch that has the lowest losses under the
@@ -790,8 +804,10 @@ with finding("these six have a higher similarity than most clean triplets"):
 
 # %% [markdown]
 # Under hard noise, GFQ keeps more than a tenth of the wrong triplets, and these six have a higher similarity than most
-# clean triplets. Compare each black text with its two images. Some of the wrong texts are plainly false. Others happen
-# to be true of the target, but miss the real change. The paper also reports that some hard noise gets through.
+# clean triplets. Compare each wrong text, printed above its arrow, with the two images. Some of these texts are plainly
+# false. Others happen to be true of the target, but miss the real change. A shuffled text can even be a paraphrase of
+# the original, in which case GFQ is right to keep the triplet. The paper also reports that some hard noise gets
+# through.
 #
 # So **the set that GFQ calls clean is never pure**. For that reason, ConeSep does not trust the clean/noisy partition
 # completely. [Lesson 04](04_train.ipynb) shows how it softens the partition before training on it.
@@ -891,8 +907,10 @@ with finding("the two samplers give the same purity"):
 # The weak model is only part of the problem. With the empirical boundary, the very same similarities give a purer set
 # (on this one seed). So the similarities did hold useful information, and the Gaussian boundary erased it.
 #
-# The failure is temporary. Later in training, both boundaries sink below nearly all of the clean triplets, most steeply
-# when unlearning starts, and the two samplers give the same purity.
+# The failure is temporary. In the rest of the warm-up, the similarities of the clean triplets (the green band) rise
+# faster than the boundaries do. So, in relative terms, both boundaries sink below nearly all of the clean triplets.
+# Once unlearning starts, the boundaries themselves fall steeply. From the end of the warm-up onwards, the two samplers
+# give the same purity.
 #
 # ### Why noise images score so high
 #
@@ -939,16 +957,18 @@ with finding("When the two images really look different, the similarity drops"):
 # static looks the same, so the features of any two noise images are almost identical.
 #
 # The table shows the consequence. Two different noise images score about the same as one noise image used twice. After
-# one epoch they also score about the same as one garment used twice, which is more than most clean triplets score. When
-# the two images really look different, the similarity drops, as the last two rows show.
+# one epoch they also score about the same as one garment used twice. In other words, they get the similarity of two
+# identical images, which is more than most clean triplets score. When the two images really look different, the
+# similarity drops, as the last two rows show.
 #
 # So **a Gaussian random triplet is a pair of look-alike images with an irrelevant text, just like hard noise**. This
 # explains why the boundary in section 3 lay above the chance level. The same holds for uniform and Laplace noise
 # images.
 #
-# A high boundary can be useful, because it discounts some of the similarity that a triplet earns from the likeness of
-# its images alone. But it fails while the model still relies more on likeness than on the text. The two images of a
-# clean triplet *differ*, so such a model scores them below two noise images, which look the same.
+# A high boundary can be useful. A triplet earns some similarity just because its two images look alike, and subtracting
+# a high boundary takes part of that away. But the boundary fails while the model still relies more on likeness than on
+# the text. The two images of a clean triplet *differ*, whereas two noise images look the same. So such a model gives
+# the random triplet a higher similarity than the clean triplet.
 #
 # ### What to do when GFQ chooses at random
 #
@@ -1055,8 +1075,8 @@ check_threshold_cut(threshold_cut)
 # $y(1 - y) = \omega \mathcal{F}_{\max}$. This is a quadratic equation in $y$, and we want the smaller root, which is on
 # the rising side of the curve.
 #
-# For small $x$, the cut lies a share $\sqrt{\omega}$ of the way from the boundary to the best triplet. So a single
-# triplet with an unusually high similarity raises the cut for its whole batch.
+# For small $x$, fidelity is about $x^2$. The cut's height above the boundary is then $\sqrt{\omega}$ times the best
+# triplet's height. So a single triplet with an unusually high similarity raises the cut for its whole batch.
 #
 # </details>
 #

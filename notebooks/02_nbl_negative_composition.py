@@ -25,7 +25,7 @@
 # stand for the opposite of what the query asks for. In this lesson we derive the loss and train the anchors. Then we
 # test whether an anchor really means what the paper says it means.
 #
-# **You will be able to** explain why a complementary loss resists wrong examples, train an anchor, and design a control
+# **You will be able to** explain why NBL's loss resists wrong examples, train an anchor, and design a control
 # experiment that tests what a learned vector means.
 #
 # **This lesson assumes** PyTorch, the chain rule, and lessons [00](00_ntc_noise.ipynb) and [01](01_gfq_geometry.ipynb),
@@ -132,10 +132,12 @@ assert_close(robust_by_row(example).mean(), nbl.robust_loss(example, tau))
 # other targets, $p_{ii}$ has to rise. Both losses are therefore smallest when $p_{ii} = 1$. They differ in how strongly
 # they push each triplet towards that goal, and to see the difference we need their gradients.
 #
-# We define the **pull** on a triplet as the negative derivative of its row's loss with respect to its logit
-# $S_{ii}/\tau$. The larger the pull, the harder a gradient step draws the query and its labelled target together. For a
-# softmax, the derivative of $p_{ii}$ with respect to that logit is $p_{ii}(1 - p_{ii})$, and the derivative of every
-# other $p_{ij}$ is $-p_{ii} p_{ij}$. The chain rule then gives
+# The inputs of a softmax are called *logits*, and the logit of triplet $i$'s labelled target is $S_{ii}/\tau$. We ask
+# how fast the loss of row $i$ falls when this logit rises, and call the answer the **pull** on the triplet. In other
+# words, the pull is minus the derivative of the row's loss with respect to that logit. The larger the pull, the harder
+# a gradient step draws the query and its labelled target together. For a softmax, the derivative of $p_{ii}$ with
+# respect to that logit is $p_{ii}(1 - p_{ii})$, and the derivative of every other $p_{ij}$ is $-p_{ii} p_{ij}$. The
+# chain rule then gives
 #
 # $$
 # \text{pull}_{\text{InfoNCE}} = 1 - p_{ii}, \qquad \text{pull}_{\text{robust}} = p_{ii} \sum_{j \ne i} \frac{p_{ij}}{1 - p_{ij}}
@@ -229,9 +231,11 @@ with finding("gets several times the pull of a triplet with a wrong target"):
 # *pseudo-label*. For us, the pseudo-label of query $i$ would be the image in the batch that has the largest $p_{ij}$.
 #
 # Let us test this remedy under ideal conditions, by giving it a perfect detector. For every wrong triplet, we check
-# whether the model's guess *fits* the query. A guess fits if it has the attributes that the text asks for, and has the
-# reference's attributes otherwise. We test two cases: the model above on its triplets with a wrong target, and a second
-# model, trained with hard noise only, on its triplets with a wrong text.
+# whether the model's guess *fits* the query. A guess fits if it shows the change that the text asks for, and matches
+# the reference in the other attributes.
+#
+# We test two cases. First we take the model from section 1, and look at its triplets with a wrong target. Then we train
+# a second model on data whose only noise is hard noise, and look at its triplets with a wrong text.
 
 # %% tags=["nbval-ignore-output"]
 # A number for each image's true category, colour and pattern: [images, 3].
@@ -275,9 +279,10 @@ with finding("the model often picks the same wrong target again"):
 # query.
 #
 # Hard noise adds a second problem. The labelled target looks so much like the reference that the model often picks the
-# same wrong target again (the middle pair of bars, from one seed). The "correction" then teaches the same mistake with
-# more confidence. Even a perfect search would not restore such a triplet. The wrong part is the text, and the search
-# for a new target starts from that wrong text.
+# same wrong target again (the middle pair of bars, from one seed). We call that target wrong because it does not fit
+# the corrupted text. Such repeats are a minority of the guesses, but they are far more common than in the first case.
+# The "correction" then teaches the same mistake with more confidence. Even a perfect search would not restore such a
+# triplet. The wrong part is the text, and the search for a new target starts from that wrong text.
 #
 # So instead of correcting a wrong triplet, we would like to *unlearn* it, by moving its query away from its target. But
 # in which direction should the query move? Our vectors have $D = 128$ dimensions, so almost every direction leads away
@@ -291,9 +296,10 @@ with finding("the model often picks the same wrong target again"):
 # called a **prompt**. The prompt is a learned vector that is the same for all queries, and our composer adds it to one
 # of its hidden layers. NBL gives the composer a second prompt. With the first prompt, the composer outputs the query
 # $F_c$. With the second prompt, the same weights and the same inputs give a second unit vector, $F_{neg}$. This vector
-# is the anchor. The paper calls it the *diagonal negative composition*.
+# is the anchor. The paper calls it the *diagonal negative composition*, but we will not need that name.
 #
-# So far, nothing makes $F_{neg}$ the opposite of anything. NBL trains it with two losses.
+# So far, nothing makes $F_{neg}$ the opposite of anything. NBL trains it with two losses. The *inter* loss compares the
+# anchor with the batch's targets, and the *intra* loss compares the anchor with its own query.
 #
 # ### The target-oriented loss, L_inter
 #
@@ -365,7 +371,8 @@ assert_close(warm_up_loss(fresh.composer, first_batch), sum(fresh.method(fresh.c
 #
 # To see what each of the two anchor losses does, we switch them off one at a time. Such an experiment is called an
 # *ablation*. We compare four models, each trained for three epochs from the same starting weights. All four use
-# $L_{\text{robust}}$. They add neither anchor loss, $L_{\text{intra}}$ alone, $L_{\text{inter}}$ alone, or both.
+# $L_{\text{robust}}$. The first model uses nothing else, the second adds $L_{\text{intra}}$, the third adds
+# $L_{\text{inter}}$, and the fourth adds both.
 #
 # We examine the models on the evaluation queries, which are clean and show garments that were not in the training set.
 # For each query, we compute the cosine of its anchor with three vectors: the query itself, its own target, and the
@@ -420,7 +427,8 @@ with finding("scores more than 5 points below the model with neither"):
 
 # %% [markdown]
 # Each column of the figure is one model. The top row shows the cosine between the anchor and its query. The bottom row
-# shows the cosine between the anchor and its own target (blue) or an unrelated target (grey).
+# shows the cosine between the anchor and its own target (blue) or an unrelated target (grey). When we say that the
+# anchor is "close to" the targets, we mean only that both of these histograms lie clearly above 0.
 #
 # - With **neither** loss, the anchor is nearly a copy of the query, because the two share everything except the prompt.
 # - With $L_{\text{intra}}$ **alone**, the anchor is at a right angle to the query, but it is far from most targets.
@@ -435,9 +443,9 @@ with finding("scores more than 5 points below the model with neither"):
 # way to a low loss is to put the anchor in the middle of all the targets, and to accept the penalty from that one term.
 #
 # Training the anchor also has a cost. On this one seed, the model with both losses scores more than 5 points below the
-# model with neither (the exact differences are printed above the figure). We should not judge the method by this,
-# because nothing makes use of the anchor during the warm-up. In complete training runs of a far larger model, the paper
-# finds that removing either loss lowers the score.
+# model with neither. The gap can be several times that large, so look at the exact differences, which are printed above
+# the figure. We should not judge the method by this, because nothing makes use of the anchor during the warm-up. In
+# complete training runs of a far larger model, the paper finds that removing either loss lowers the score.
 #
 # ## 5. Is the anchor orthogonal to the query?
 #
@@ -447,9 +455,10 @@ with finding("scores more than 5 points below the model with neither"):
 # here; lessons [03](03_sinkhorn.ipynb) and [04](04_train.ipynb) derive it.
 #
 # As evidence that NBL works, the paper shows a histogram of the cosine $s(F_c, F_{neg})$, which is concentrated at 0.
-# We will draw the same histogram. But a cosine of 0 can have a trivial cause. Take two copies of any vector, and add a
-# large constant offset $a$ to one copy and a large constant offset $b$ to the other. If $a$ and $b$ are orthogonal,
-# then the two results are nearly orthogonal as well, although they carry exactly the same information.
+# We will draw the same histogram. But a cosine of 0 can have a trivial cause. Suppose that every query were $z + a$ and
+# its anchor $z + b$, where $z$ changes from query to query, and $a$ and $b$ are large constant offsets. The offsets
+# would then decide the directions. If $a$ and $b$ were orthogonal, the query and its anchor would be nearly orthogonal
+# as well, although both carry exactly the same information, $z$.
 #
 # So we add a control that removes any constant offsets. We subtract the mean of all queries from every $F_c$, subtract
 # the mean of all anchors from every $F_{neg}$, and compute the cosine again.
@@ -483,9 +492,10 @@ with finding("the query and its anchor point in much the same direction"):
     assert all(centred.mean() > 0.6 for _, centred in stages.values())
 
 # %% [markdown]
-# Look first at the black histograms. After the warm-up, the cosines form a single peak near 0, as in the paper,
-# although most of them lie outside our narrow band. By the last epoch the peak has moved a little to the right, because
-# the unlearning loss draws some queries and anchors together.
+# Look first at the black histograms. At the end of the warm-up (left), the cosines form a single peak near 0, as in the
+# paper, although most of them lie outside our narrow band, the grey strip. By the last epoch (right), the peak has
+# moved a little to the right, because the unlearning loss draws some queries and anchors together. The move is wider
+# than the band, but the two vectors are still not far from a right angle.
 #
 # The control, in amber, changes how we should read this result. Once we subtract the means, the query and its anchor
 # point in much the same direction. To a first approximation, our $F_{neg}$ is just $F_c$, rescaled and shifted by a
@@ -535,7 +545,10 @@ show(
 # - **obeys**: among the attributes that the text names, the share that have the new, requested value;
 # - **stays**: among the attributes that the text names, the share that still have the reference's old value.
 #
-# An anchor that behaves as the paper describes would be high on *keeps* and *stays*, and near zero on *obeys*. A low
+# For example, take a black dress and the text "is red". A result counts towards *keeps* if it is a dress, and again if
+# it has the reference's pattern. It counts towards *obeys* if it is red, and towards *stays* if it is still black.
+#
+# An anchor that behaved as the paper describes would be high on *keeps* and *stays*, and near zero on *obeys*. A low
 # value of *obeys* would prove little by itself, because random images also disobey most texts. So we measure random
 # images too, as a baseline.
 
@@ -576,8 +589,9 @@ with finding("the anchor learns to obey the text at the same time as the query d
     assert all(history[epoch]["Fneg"]["obeys"] > chance["obeys"] + 0.1 for epoch in history if epoch >= warmup)
 
 # %% [markdown]
-# The first half of the paper's claim holds for our model: the anchor keeps the attributes that the text does not name,
-# far more often than random images do.
+# The left panel shows the three shares after training. The paper's claim has two halves: the anchor should keep the
+# reference's appearance, and it should go against the text. The first half holds for our model: the anchor keeps the
+# attributes that the text does not name, far more often than random images do.
 #
 # The second half does not hold. On this one seed, the anchor does lean in the direction that the paper describes: it
 # obeys the text a little less often than the query does, and it stays with the old value a little more often. But most
@@ -649,10 +663,14 @@ explore(
 # anchor has to learn this from the losses. Such a phrase may well make the anchor go against the text more firmly. We
 # have not measured this.
 #
-# **The band.** The summary describes an interval around zero, and the paper's histogram peaks at zero, so we chose a
-# fixed band there. A band that is taken from the batch becomes wider as the model learns (see exercise 1). The authors'
-# code does something else again. A cosine is a sum of $D$ products of coordinates, and their code holds each product
-# just below zero. The sum is then clearly negative, so their code aims at an obtuse angle.
+# **The band.** Our sources give two accounts of the paper's band. In the account shown in the table, each batch sets
+# the band: $\alpha_1$ is the mean similarity of its non-matching pairs, and $\alpha_2$ is that of its matching pairs.
+# Such a band becomes wider as the model learns (see exercise 1). But the summary describes an interval around zero, and
+# the paper's histogram peaks at zero, so we chose a fixed band there.
+#
+# The authors' code does something else again. To compute the cosine of two unit vectors, we multiply them coordinate by
+# coordinate and add up the $D$ products. Their code applies its band to each product before the sum, and that band lies
+# just below zero. The sum of $D$ such products is clearly negative, so their code aims at an obtuse angle.
 #
 # **The softmax in** $L_{\text{inter}}$. In section 4, the 127 terms for the other targets outweighed the single term
 # for the anchor's own target. The softmax in the authors' code changes this balance. A softmax does not change when its
@@ -677,9 +695,9 @@ kept = torch.tensor([True, False, True, True, False, False])  # as in the paper'
 assert_close(robust_by_row(example)[kept].mean(), nbl.robust_loss(example, tau, rows=kept))
 
 # %% [markdown]
-# At this point, the version in the authors' code spends half of its gradient on moving the anchor away from its own
-# target. That is exactly the push that our anchor ignored in section 4. So the results of section 6 describe only our
-# reading of the paper, on our small model.
+# When all similarities are equal, the version in the authors' code spends half of its gradient on moving the anchor
+# away from its own target. That is exactly the push that our anchor ignored in section 4. So the results of section 6
+# describe only our reading of the paper, on our small model.
 #
 # ## Exercises
 #
@@ -760,8 +778,8 @@ check_balanced_inter_loss(balanced_inter_loss)
 # $\partial L_{\text{robust}} / \partial S_{ik}$ for every entry, and compute it without autograd. The argument
 # `similarity` is $S$, and your result should have the same shape, `[B, B]`.
 #
-# Then suppose that a single other target has all of the probability that the labelled target lacks. Is the loss still
-# robust in that case?
+# Then suppose that the model divides all of a row's probability between the labelled target and just one other target.
+# Is the loss still robust in that case?
 
 
 # %%

@@ -17,8 +17,9 @@
 # %% [markdown]
 # # 03 · Optimal transport and Sinkhorn's algorithm
 #
-# Suppose that a model has learned some wrong training examples. To undo the damage, we want to move each wrong
-# example's query away from its false match and towards some other vector. If every query chooses its own destination,
+# Suppose that a search model has learned some wrong training examples. In each of them, the vector of a query now lies
+# close to an image that does not answer the query. To undo the damage, we want to move each such query away from its
+# false match and towards some other vector. If every query chooses its own destination,
 # many queries may crowd into the same spot. How can we choose the destinations for a whole batch together, and do it
 # fast enough for every training step?
 #
@@ -83,8 +84,8 @@ show(method_figure("BTU"), "03_overview")
 # The **optimal transport problem** is to find the cheapest plan that has the required marginals.
 #
 # In our example there is only one number to choose. If bakery 1 sends $t$ to café 1, then it must send its remaining
-# $1/2 - t$ to café 2, and bakery 2 must supply whatever each café still lacks. The **total cost** of the plan, written
-# $\langle P, C \rangle$, is
+# $1/2 - t$ to café 2, and bakery 2 must supply whatever each café still lacks. So bakery 2 sends $1/2 - t$ to café 1,
+# and $t$ to café 2. The **total cost** of the plan, written $\langle P, C \rangle$, is
 #
 # $$
 # \langle P, C \rangle = \sum_{ij} P_{ij} C_{ij} = 1 t + 2 (1/2 - t) + 2 (1/2 - t) + 5 t = 2 + 2t .
@@ -120,7 +121,8 @@ for t in (0.0, 0.25, 0.5):
 # $C_{22} = 2.99$ it has $t = 1/2$, and every loaf changes its route. Our costs will come from a partly trained network,
 # so we do not want the plan to depend on their second decimal place.
 #
-# Second, a large problem of this kind needs a linear programming solver, which runs badly on a GPU.
+# Second, a large problem of this kind needs a general solver for *linear programs*, which are problems with a linear
+# cost and linear constraints. Such solvers run badly on a GPU.
 #
 # One change removes both drawbacks. The **entropy** $H(P)$ of a plan is large when the mass is spread over many routes.
 # We reward a high entropy, with a weight $\varepsilon$ that we are free to choose:
@@ -129,7 +131,7 @@ for t in (0.0, 0.25, 0.5):
 # \text{minimise} \quad \langle P, C \rangle - \varepsilon H(P), \qquad H(P) = -\sum_{ij} P_{ij} \log P_{ij} .
 # $$
 #
-# We call this expression the **objective**.
+# We call this expression the **objective**. Adding the entropy term is known as *entropy regularisation*.
 
 
 # %%
@@ -163,8 +165,9 @@ for e in (0.0, 0.5, 1.0, 2.0):
 show(plots.bakeries(grid, curves, bakery_plan), "03_bakeries")
 
 # %% [markdown]
-# At $\varepsilon = 0$ the objective is a straight line. For any positive $\varepsilon$ it is a bowl with a single
-# lowest point, and that point moves smoothly when the costs change.
+# The left panel shows the objective, and the two small matrices are the best plans without entropy and with a large
+# $\varepsilon$. At $\varepsilon = 0$ the objective is a straight line. For any positive $\varepsilon$ it is a bowl with
+# a single lowest point, and that point moves smoothly when the costs change.
 #
 # You can think of $\varepsilon$ as a temperature. When $\varepsilon$ is near zero, we get the cheapest plan. When
 # $\varepsilon$ is large, the costs hardly matter, and every route carries about the same mass.
@@ -185,9 +188,10 @@ show(plots.bakeries(grid, curves, bakery_plan), "03_bakeries")
 # $$
 #
 # Why does this help? For any plan that has the required marginals, both brackets are zero, so $\mathcal{L}$ equals the
-# objective. Now suppose that we minimise $\mathcal{L}$ *without* any constraint, and that we have chosen the prices so
-# well that the minimiser happens to have the required marginals. No other matrix has a lower $\mathcal{L}$, and so no
-# other valid plan has a lower objective. That minimiser is therefore the optimal plan.
+# objective. Now fix some prices, and find the matrix that minimises $\mathcal{L}$ *without* any constraint. For most
+# prices, this matrix has the wrong row and column sums. But suppose that we find prices for which its sums are right.
+# The matrix is then a valid plan, and no other valid plan has a lower $\mathcal{L}$. For valid plans $\mathcal{L}$ is
+# the objective, so we have found the optimal plan.
 #
 # This leaves us two tasks: to minimise $\mathcal{L}$ for given prices, which we do now, and to find the right prices,
 # which we do in section 4.
@@ -239,8 +243,9 @@ ratio = sinkhorn(cost, epsilon).plan / kernel
 assert_close(ratio, torch.outer(ratio[:, 0], ratio[0] / ratio[0, 0]), rtol=1e-4, atol=0)
 
 # %% [markdown]
-# The matrix $G$ is called the **Gibbs kernel**. Its entries are large for cheap routes and tiny for expensive ones.
-# (The paper's appendix calls this matrix $K$.)
+# Here $\mathrm{diag}(a)$ is the matrix with the vector $a$ on its diagonal and zeros elsewhere. The matrix $G$ is
+# called the **Gibbs kernel**, or just the kernel, and has nothing to do with the kernel of a convolution. Its entries
+# are large for cheap routes and tiny for expensive ones. (The paper's appendix calls this matrix $K$.)
 #
 # So the optimal plan is simply $G$, with each row $i$ multiplied by a number $a_i$ and each column $j$ multiplied by a
 # number $b_j$. All three factors are positive, so the condition $P_{ij} \ge 0$ holds automatically. And instead of
@@ -326,8 +331,8 @@ with finding("after ten iterations all four sums are correct"):
 # proved that this process converges for any positive matrix, and they gave the conditions under which it still
 # converges when some entries are zero.
 #
-# A good way to remember the result is that *a transport plan is a softmax in which the columns also have a fixed
-# budget*.
+# Here is a good way to remember the result. *A softmax fixes only the sum of each row. A transport plan is like a
+# softmax that also fixes the sum of each column.*
 #
 # ## 5. Numerical underflow, and Sinkhorn's algorithm in the log domain
 #
@@ -387,7 +392,8 @@ assert_matches_library(solve_in_logs, cost, epsilon=0.005)
 assert_matches_library(solve_on_kernel, cost.double(), epsilon=0.005)  # float64 can still cope here
 
 # %% [markdown]
-# To compare the two solvers, we run both for a range of $\varepsilon$, from 1 down to 0.002. For each $\varepsilon$ we
+# We now have two solvers: the *kernel solver* of section 4, which works with $G$ itself, and the *log-domain solver*.
+# To compare them, we run both for a range of $\varepsilon$, from 1 down to 0.002. For each $\varepsilon$ we
 # record how much of the kernel underflows, and the total cost of each solver's plan.
 
 # %%
@@ -521,13 +527,15 @@ with finding("a query's own anchor tends to be cheaper than the other anchors"):
 #
 # In the right half, a query's own anchor tends to be cheaper than the other anchors, for clean and noisy queries alike.
 # This may seem odd for a vector that should be the query's opposite, but the query and its anchor are made from the
-# same reference and the same text. Even so, the cost of that route is not far from 1, which corresponds to a right
-# angle. Since the route is relatively cheap, we need the mask to keep the clean queries away from their own anchors.
+# same reference and the same text. The cost of that route is in fact not far from 1, which means a cosine near 0, or a
+# right angle. The route is cheap only because most other routes cost more than 1. That is enough to attract mass, so we
+# need the mask to keep the clean queries away from their own anchors.
 #
-# [Our sources for the paper](../docs/paper.md) disagree about $Z$ and the mask, and we follow a public reading note
-# that restates the paper's equations. The paper's figure and the authors' code fill the right half of $Z$ with the
-# cosines between anchors and *targets*. And for a clean query, the authors' code forbids the last column, instead of
-# the query's own anchor. The solver is the same in every case.
+# We have not seen the paper's full text, and [our sources](../docs/paper.md) disagree about $Z$ and the mask. We follow
+# a public reading note, which restates the paper's equations. The paper's figure and the authors' code fill the right
+# half of $Z$ with the cosines between anchors and *targets*. And for a clean query, the authors' code forbids the last
+# column of the matrix, whichever query it is, instead of the column of the query's own anchor. The solver is the same
+# in every case.
 #
 # ## 7. How many iterations does Sinkhorn's algorithm need?
 #
@@ -582,10 +590,11 @@ with finding("no batch reaches an error of 1% in 20 iterations"):
 # reaches an error of 1% in 20 iterations, and reaching 0.1% takes longer still.
 #
 # The prices from section 3 explain why a small $\varepsilon$ is slow. To balance the plan, the prices have to grow
-# until they are about as large as the differences between the costs. But $\beta = -\varepsilon \log b$, so an iteration
-# that doubles a column's scale $b_j$ changes its price by only $\varepsilon \log 2$. The smaller $\varepsilon$ is, the
-# smaller these steps are, and the more of them we need. Working in the log domain prevents NaNs, but it does not reduce
-# the number of iterations.
+# until they are about as large as the differences between the costs. But the algorithm works on the scales, and a scale
+# has only a weak effect on its price. We defined $b_j = e^{-\beta_j / \varepsilon}$, so
+# $\beta_j = -\varepsilon \log b_j$. Even an iteration that doubles $b_j$ changes the price by only
+# $\varepsilon \log 2$. The smaller $\varepsilon$ is, the smaller these steps are, and the more of them we need. Working
+# in the log domain prevents NaNs, but it does not reduce the number of iterations.
 #
 # ### Try it: change ε and the number of iterations
 #
@@ -626,9 +635,9 @@ explore(
 # $$
 #
 # Let us confirm both. We replace the model's partition with partitions of our own, which call between 0% and 100% of
-# the batch noisy, and we add up the mass that the anchors receive. For comparison, we do the same with a masked
-# softmax, in which each query chooses among its allowed routes independently of the other queries. The results will be
-# the right panel of the next figure.
+# the batch noisy, and we add up the mass that the anchors receive. For comparison, we do the same with a softmax over
+# each query's allowed routes. Under this softmax, each query chooses independently of the other queries. The next cell
+# only computes these numbers. We plot them afterwards, in the right panel of the next figure.
 
 
 # %%
@@ -688,14 +697,14 @@ with finding("the softmax sends more mass to the anchors when more of the batch 
 # **Optimal transport prevents crowding**, which is what we wanted it for. Under the softmax, the busiest destination
 # receives more than twice an even share of the mass (in this batch, from one seed). Under the transport plan, every
 # destination receives exactly an even share. The left panel shows that a clean query still favours its own target, and
-# a noisy query still favours its own anchor. The grey bars may look just as large, but each grey bar is divided among
-# $B - 1$ destinations.
+# a noisy query still favours its own anchor. The grey segments may look just as large as the coloured ones. But a
+# coloured segment is the mass of one destination, whereas a grey segment is the total of $B - 1$ destinations.
 #
-# **The fixed column sums also have a cost.** Every column must be filled, so clean queries have to send a good part of
-# their mass to the anchors of other triplets. Noisy queries do the same, and have less mass left for their own anchor.
-# The right panel shows that the softmax sends more mass to the anchors when more of the batch is called noisy. The
-# transport plan cannot adapt in this way: it would send half of the mass to the anchors even if the whole batch were
-# clean.
+# **The fixed column sums also have a drawback.** Every column must be filled, so clean queries have to send a good part
+# of their mass to the anchors of other triplets. Noisy queries do the same, and have less mass left for their own
+# anchor. The right panel shows that the softmax sends more mass to the anchors when more of the batch is called noisy.
+# The transport plan cannot adapt in this way: it would send half of the mass to the anchors even if the whole batch
+# were clean.
 #
 # So the plan is a smooth and balanced suggestion of where each query could go, but the total mass on the anchors tells
 # us nothing about how much noise there is. ConeSep therefore does not use the plan by itself.

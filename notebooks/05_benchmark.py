@@ -25,7 +25,7 @@
 # **You will be able to** put an interval on the difference between two methods and say what it shows, and design a control. You will
 # also be able to read an **ablation**, a run with one part of a method removed, without being misled by it.
 #
-# **It assumes** lessons 00 to 04, and that you know what a standard deviation is. **It takes** about 40 minutes to read and
+# **It assumes** lessons 00 to 04, and that you know what a standard deviation is. **It takes** about 50 minutes to read and
 # about a minute to run. Most figures are drawn from stored tables of runs, which took hours to compute.
 #
 # **What these experiments cannot show.** The paper trains BLIP-2, a model of about a billion parameters, on the datasets

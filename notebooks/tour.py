@@ -18,9 +18,9 @@
 # # A tour of ConeSep
 #
 # You find a shirt that is nearly right, and you ask for "this one, but in yellow". Searching with an image and a text
-# that says what to change is called **composed image retrieval**. A model learns it from **triplets**: a reference
-# image, a text, and the target image that the two describe. People or other models write these triplets, and many of
-# them are wrong.
+# that says what to change is called **composed image retrieval**, and the image and the text together are the
+# **query**. A model learns this task from **triplets**: a reference image, a text, and the target image that the two
+# describe. People or other models write these triplets, and many of them are wrong.
 #
 # **ConeSep** ([Li et al., CVPR 2026](https://arxiv.org/abs/2604.20358)) is a way to train on such data without being
 # told which triplets are wrong. In this notebook we write all of it in under 200 lines of PyTorch, with each equation
@@ -62,14 +62,15 @@ from conesep_lib.course.plots.style import show
 show(overview.method_figure(), "tour_method")
 
 # %% [markdown]
-# The figure is the map of this tour. A small network, the **composer**, turns each triplet into vectors, and ConeSep
-# adds three ideas to the way that network is trained.
+# The figure is the map of this tour, and we will explain its symbols as we reach them. A small network, the
+# **composer**, turns each triplet into vectors, and ConeSep adds three ideas to the way that network is trained.
 #
 # 1. **Geometric Fidelity Quantization (GFQ)** decides which triplets of a batch to trust.
 # 2. **Negative Boundary Learning (NBL)** learns an **anchor** for each query: a vector that stands for what the query
 #    does *not* ask for.
 # 3. **Boundary-based Targeted Unlearning (BTU)** moves each distrusted query away from its given target and towards its
-#    anchor. It plans these moves for the whole batch at once, by optimal transport.
+#    anchor. It plans these moves for the whole batch at once, by *optimal transport*, which is the mathematics of
+#    moving things at the least total cost.
 
 # %% [markdown] slideshow={"slide_type": "slide"}
 # ## 1. The data
@@ -90,8 +91,9 @@ print(f"{len(dataset.train):,} training triplets, such as {dataset.train[0].toli
 
 # %% [markdown] slideshow={"slide_type": "subslide"}
 # The features come in very different scales, so we standardise each one by its mean and standard deviation over the
-# training set, and then normalise each vector. An image's features come from four stages of the ResNet, of 64 to 512
-# features each. Dividing by the square root of the stage's size gives every stage the same weight:
+# training set, and then normalise each vector. An image's features are read from four depths of the ResNet, called
+# *stages*, which give 64, 128, 256 and 512 features. We divide by the square root of the stage's size, so that the
+# large stages do not outweigh the small ones. A text's features count as one stage:
 #
 # $$
 # x \leftarrow \mathrm{LayerNorm}\left(\frac{x - \text{mean}}{\text{deviation} \cdot \sqrt{\text{stage size}}}\right)
@@ -116,12 +118,13 @@ texts = standardise(features.texts, training_texts, [384])  # [texts, 384]
 # ## 2. Noise: making some triplets wrong
 #
 # In a wrong triplet, each image is a good image and the text is a good sentence, but they do not belong together. This
-# is called **noisy triplet correspondence**. Nobody knows which triplets of a real dataset are wrong, so researchers add
-# noise of their own and keep a record of it.
+# is called **noisy triplet correspondence**, and a correct triplet is called **clean**. Nobody knows which triplets of
+# a real dataset are wrong, so researchers add noise of their own and keep a record of it.
 #
 # Choose a share $\sigma$ of the $N$ triplets at random, and cut them into three groups. Shuffle the references within
-# the first group, the texts within the second and the targets within the third. If $i_0, \dots, i_{n-1}$ are the rows of
-# the group for column $c$, each row takes that column from the row before it:
+# the first group, the texts within the second and the targets within the third. To shuffle column $c$ of a group, list
+# the group's rows as $i_0, \dots, i_{n-1}$. Each row takes its entry from the row before it, and the first row takes
+# its entry from the last:
 #
 # $$
 # \text{noisy}[i_k, c] = \text{clean}[i_{(k-1) \bmod n}, c]
@@ -163,9 +166,10 @@ show(tour_plots.noise_figure(dataset, triplets), "tour_noise")
 #   is a learned vector, the **prompt**, that is added to the hidden layer. Section 6 says what the anchor is for.
 
 # %% [markdown] slideshow={"slide_type": "subslide"}
-# One small network embeds the reference as $r$ and the target as $y$, and a linear layer embeds the text as $t$. A
-# **gate** then chooses what to keep of the reference, and a **shift** adds what is new. One prompt gives $F_c$, and the
-# other gives $F_{neg}$:
+# Both images pass through the same small network, which turns the reference into $r$ and the target into $y$. A linear
+# layer turns the text into $t$, which we triple so that the model does not begin by ignoring the text. A **gate** then
+# chooses what to keep of the reference ($\odot$ multiplies element by element), and a **shift** adds what is new. There
+# are two prompts. With the first, the output $F$ is $F_c$, and with the second it is $F_{neg}$:
 #
 # $$
 # [\text{gate}, \text{shift}] = W_2 \, \mathrm{GELU}(W_1 [r, t] + \text{prompt}), \qquad
@@ -218,8 +222,11 @@ def infonce_loss(model, reference, text, target, warming_up):  # InfoNCE makes n
 
 
 # %% [markdown]
-# InfoNCE believes every triplet. Worse, $-\log p_{ii}$ pulls hardest where $p_{ii}$ is smallest, and once the model has
-# learned the task, those are the wrong triplets. So the model goes on to **memorise** them, one by one.
+# (Ignore the argument `warming_up` for now. Only ConeSep's loss uses it, in section 9.)
+#
+# InfoNCE believes every triplet. Worse, it pulls hardest on the triplets with the smallest $p_{ii}$, which is the
+# probability that the model gives to the triplet's own target. Once the model has learned the task, the triplets with
+# the smallest $p_{ii}$ are the wrong ones. So the model goes on to **memorise** them, one by one.
 
 # %% [markdown] slideshow={"slide_type": "slide"}
 # ## 5. GFQ: which triplets can we trust?
@@ -246,9 +253,9 @@ def boundary(model, text):
 
 
 # %% [markdown] slideshow={"slide_type": "subslide"}
-# A triplet's **fidelity** $\mathcal{F}$ grows with how far its similarity lies above the boundary. It is 0 at the
-# boundary and below. The curve peaks at $x = 1/\sqrt{2}$, and we hold it there, so that a closer match never scores
-# less:
+# Let $x_i$ be the height of a triplet's similarity above the boundary. The triplet's **fidelity** $\mathcal{F}_i$ is a
+# score that grows with this height, and is 0 at the boundary and below. The formula for fidelity peaks at
+# $x = 1/\sqrt{2}$ and then falls. We therefore cap $x$ at that value, so that a closer match never scores less:
 #
 # $$
 # x_i = \mathrm{clamp}\left(S_{ii} - \mathbb{B},\ 0,\ 1/\sqrt{2}\right), \qquad \mathcal{F}_i = x_i^2 \, (1 - x_i^2)
@@ -262,7 +269,9 @@ def fidelity(matching, level):  # S_ii [B], and the boundary
 
 
 # %% [markdown] slideshow={"slide_type": "subslide"}
-# GFQ then makes the **clean/noisy partition**. It calls a fixed share $\omega$ of every batch noisy, and the rest clean:
+# GFQ then makes the **clean/noisy partition**. The partition is a guess: a triplet that GFQ calls *noisy* need not be
+# wrong, and one that it calls *clean* may be wrong. GFQ calls a fixed share $\omega$ of every batch noisy, and the rest
+# clean:
 #
 # $$
 # \text{triplet } i \text{ is noisy} \iff \mathcal{F}_i \text{ is among the } \lfloor \omega B \rfloor \text{ lowest of the batch}
@@ -299,8 +308,9 @@ print("fidelity:", toy_fidelity.cpu(), " clean:", toy_clean.tolist())
 
 # %% [markdown]
 # GFQ keeps the first two triplets. Note that $\omega$ is a setting, not an estimate: half of each batch is called noisy
-# however much of it is really wrong. GFQ uses the fidelities only to put the triplets in order, so the boundary
-# matters only where the clamp makes several triplets tie. We will come back to this batch in section 8.
+# however much of it is really wrong. GFQ uses the fidelities only to put the triplets in order. Moving the boundary
+# does not change that order, unless the clamp gives several triplets the same fidelity. For example, all the triplets
+# below the boundary tie at 0. We will come back to this batch in section 8.
 
 # %% [markdown] slideshow={"slide_type": "slide"}
 # ## 6. NBL: a robust loss, and an anchor for each query
@@ -329,8 +339,10 @@ def robust_loss(S):
 # The other two losses shape the anchors. Later we will want to move a distrusted query away from its given target.
 # "Away" could be any direction, so NBL learns a definite place for the query to go: its anchor.
 #
-# The **inter loss** makes the anchor the query's opposite in what it retrieves. An anchor should be unlike its own
-# triplet's target, and like all the other targets:
+# The **inter loss** is meant to make the anchor retrieve the opposite of what the query retrieves. (Lesson 02 finds
+# that our small model falls well short of this aim.) An anchor should be unlike its own
+# triplet's target, and like all the other targets. The sign $t_{ij}$, which has nothing to do with the text $t$, says
+# which of the two we want:
 #
 # $$
 # L_{\text{inter}} = -\frac{1}{B^2} \sum_{i, j} \log \mathrm{sigmoid}\left(\frac{t_{ij} \, s(F_{neg,i}, F_{t,j})}{\tau}\right),
@@ -345,9 +357,9 @@ def inter_loss(Fneg, Ft):
 
 
 # %% [markdown] slideshow={"slide_type": "subslide"}
-# The **intra loss** keeps each anchor at about a right angle to its own query, so that the two never merge. The loss is
-# zero while their cosine $c_i = s(F_{c,i}, F_{neg,i})$ stays in a narrow band from $\alpha_1$ to $\alpha_2$. Here
-# $[z]_+$ means $\max(z, 0)$, and the band's width is our choice:
+# The **intra loss** keeps each anchor at about a right angle to its own query, so that the anchor cannot become a copy
+# of the query. The loss is zero while their cosine $c_i = s(F_{c,i}, F_{neg,i})$ stays in a narrow band from $\alpha_1$
+# to $\alpha_2$. We chose the band's width ourselves. In the formula, $[z]_+$ means $\max(z, 0)$:
 #
 # $$
 # L_{\text{intra}} = \frac{1}{B} \sum_i \left( [c_i - \alpha_2]_+ + [\alpha_1 - c_i]_+ \right),
@@ -377,10 +389,10 @@ def intra_loss(Fc, Fneg):
 # $$
 
 # %% [markdown] slideshow={"slide_type": "subslide"}
-# The best plan is always the matrix $G = \exp(-C / \varepsilon)$, with zeros on the forbidden routes, after its rows are
-# scaled by some vector $a$ and its columns by some vector $b$. **Sinkhorn's algorithm** finds the two vectors by taking
-# turns. It scales the rows so that their sums are right, then the columns, and repeats. The divisions are element by
-# element:
+# The best plan always has a simple form. Start from the matrix $G = \exp(-C / \varepsilon)$, with zeros on the
+# forbidden routes. Then multiply each row $i$ by some number $a_i$, and each column $j$ by some number $b_j$.
+# **Sinkhorn's algorithm** finds the vectors $a$ and $b$ by taking turns. It scales the rows so that their sums are
+# right, then the columns, and repeats. The divisions are element by element:
 #
 # $$
 # a \leftarrow \frac{1/n}{G b}, \qquad b \leftarrow \frac{1/m}{G^\top a}, \qquad P_{ij} = a_i \, G_{ij} \, b_j
@@ -407,8 +419,9 @@ def sinkhorn(cost, forbidden, iterations=20):  # both [n, m]
 # apart would also disturb the clean triplets around them. The paper calls this harm **unlearning backlash**. BTU tries to
 # avoid it by giving every query somewhere to go.
 #
-# Each of the $B$ queries has $2B$ possible destinations: the $B$ targets, and then the $B$ anchors. The **hard label**
-# $L$ picks one destination. A clean query belongs at its own target, and a noisy query at its own anchor:
+# Each of the $B$ queries has $2B$ possible destinations: the $B$ targets, and then the $B$ anchors. A query's **hard
+# label** picks one destination. A clean query $i$ belongs at its own target, in column $i$. A noisy query belongs at
+# its own anchor, in column $B + i$. The hard labels form a matrix $L$, which is not a loss, despite its letter:
 #
 # $$
 # L_{i,\,i} = 1 \text{ if triplet } i \text{ is clean}, \qquad L_{i,\,B+i} = 1 \text{ if it is noisy}, \qquad L_{ij} = 0 \text{ elsewhere}
@@ -422,9 +435,9 @@ def hard_labels(clean):
 
 # %% [markdown] slideshow={"slide_type": "subslide"}
 # Hard labels ignore where the queries are now, so BTU softens them with a transport plan from the queries to the
-# destinations. The matrix $Z$ holds each query's similarity to each destination, and a route is cheap where the
-# similarity is high. Each query has one forbidden route: a noisy query may not go to its own target, and a clean query
-# may not go to its own anchor.
+# destinations. The matrix $Z$ holds each query's similarity to each destination, and the cost is $1 - Z$, so a route is
+# cheap where the similarity is high. Each query has one forbidden route: a noisy query may not go to its own target,
+# and a clean query may not go to its own anchor.
 #
 # We scale each row of the plan to sum to 1, which gives $\bar P$, and blend it with the hard label into the
 # **soft label** $Y$:
@@ -446,8 +459,9 @@ def soft_labels(Z, clean):
 
 
 # %% [markdown] slideshow={"slide_type": "subslide"}
-# Here are those steps for our made-up batch, with every anchor at a right angle to every query.
-# A cross marks each route that is forbidden, or closed.
+# Here are those steps for our made-up batch, with every anchor at a right angle to every query. The four panels show
+# the cost, the scaled plan $\bar P$, the hard labels and the soft labels. Each row is a query, and each column is a
+# destination. A cross marks each route that is forbidden, or closed.
 
 # %%
 toy_Z = torch.cat([toy_S, torch.zeros_like(toy_S)], dim=1)  # [4, 8]
@@ -456,10 +470,13 @@ toy_plan, toy_Y = sinkhorn(1 - toy_Z, toy_forbidden), soft_labels(toy_Z, toy_cle
 show(btu_plots.labels_figure(toy_Z, toy_forbidden, toy_plan, toy_Y, toy_clean), "tour_labels")
 
 # %% [markdown]
-# Read the soft labels row by row. The two clean queries put most of their weight on their own targets. The two noisy
-# queries put none there. The third query resembles the fourth target, and the plan sends part of its weight to that
-# target, which no hard label could do. Every destination must receive the same mass, so half of the whole plan goes to
-# the anchors, and even the clean queries send some weight there.
+# Read the soft labels, at the bottom right, row by row. The two clean queries put most of their weight on their own
+# targets. The two noisy queries put none there. The third query resembles the fourth target, and the plan sends part of
+# its weight to that target. A hard label could not do this, because it knows only the query's own target and own
+# anchor.
+#
+# Every destination must receive the same mass, and half of the destinations are anchors. So half of the whole plan goes
+# to the anchors, and even the clean queries send some weight there.
 
 # %% jupyter={"source_hidden": true} slideshow={"slide_type": "skip"} tags=["hide-input"]
 # Checks on the findings
@@ -489,7 +506,7 @@ def unlearning_loss(Z, clean):
 #
 # An untrained model cannot tell which triplets to trust, and its anchors mean nothing. So training has two stages. In
 # the first few epochs, the **warm-up**, only NBL runs. After the warm-up, GFQ partitions every batch, and the unlearning
-# loss replaces the inter loss:
+# loss replaces the inter loss. The numbers $\zeta$, $\nu$ and $\kappa$ are the weights of the losses:
 #
 # $$
 # L_{\text{ConeSep}} = L_{\text{robust}} + \zeta L_{\text{intra}} +
@@ -677,8 +694,9 @@ with finding("Its similarities are smaller overall"):
 # ## 13. How far does this result carry?
 #
 # One run on one dataset proves little. The course also stores runs of the library's code over several seeds, with a
-# learning rate tuned for each method. Each gap below is in points of the course's score, a mean of recalls, and comes
-# with its 95% interval. A gap whose interval includes 0 is "within noise".
+# learning rate tuned for each method. These runs report a **score** out of 100, which averages several recalls such as
+# R@5. Each gap below is a difference between two scores, with its 95% confidence interval. If the interval includes 0,
+# we say that the gap is "within noise". Here "noise" means the variation from seed to seed, and not wrong triplets.
 #
 # - **Our result holds up.** On wardrobe at σ = 0.5, ConeSep scores higher than InfoNCE
 #   (+21.4 ± 1.4<!-- lead("conesep", "infonce", "wardrobe", sigma=0.5) -->).
@@ -696,8 +714,9 @@ with finding("Its similarities are smaller overall"):
 # ## 14. Retrieval examples
 #
 # Finally we search with both models. Each pair of rows below is one test query, with the five images that each model
-# ranks highest. We chose the queries for their variety of garments, not for their results. A blue frame marks the
-# labelled target. An image with no frame counts as a miss, even where it would please the shopper just as much.
+# ranks highest. We chose the queries for their variety of garments, not for their results. The reference is on the
+# left, and the right answer is shown apart on the far right. A blue frame marks that target wherever it appears. A
+# result with no frame counts as a miss, even where it would please the shopper just as much.
 
 # %% slideshow={"slide_type": "subslide"}
 EXAMPLES = [0, 100, 800]  # try any numbers from 0 to 1649
@@ -719,8 +738,8 @@ show(tour_plots.retrieval_figure(dataset, retrieved, EXAMPLES), "tour_retrieval"
 # 1. At σ = 0 there is nothing to distrust, and section 13 gives the price of distrusting anyway. At σ = 0.8, the stored
 #    runs put ConeSep ahead of InfoNCE (+10.8 ± 1.7<!-- lead("conesep", "infonce", "wardrobe", sigma=0.8) -->), but both
 #    suffer. ConeSep's score falls to 42.6<!-- runs("conesep", "wardrobe", sigma=0.8) -->, from
-#    68.5<!-- runs("conesep", "wardrobe", sigma=0.5) --> at σ = 0.5. With only a fifth of the triplets clean, most of the
-#    half that GFQ trusts must be wrong.
+#    68.5<!-- runs("conesep", "wardrobe", sigma=0.5) --> at σ = 0.5. GFQ always trusts half of the triplets, but now
+#    only a fifth are clean. So most of the triplets that GFQ trusts must be wrong.
 # 2. Most of the gap remains. NBL is still there, and section 13 shows how much its robust loss achieves alone.
 # 3. Half of the triplets are wrong and only a fifth are called noisy, so GFQ must trust at least three in five of the
 #    wrong triplets. BTU pulls those queries towards their wrong targets, so they move right, towards the clean triplets.
@@ -743,6 +762,6 @@ show(tour_plots.retrieval_figure(dataset, retrieved, EXAMPLES), "tour_retrieval"
 # | 8 to 12: BTU and training | [04](04_train.ipynb) |
 # | 13: error bars, controls and other methods | [05](05_benchmark.ipynb) |
 #
-# We built the method without the paper's full text, from its summary, its figure and a public note that restates its
-# equations. The authors' code differs from those sources in several places. [The page on the paper](../docs/paper.md)
-# lists each difference, and the choice that we made.
+# We did not have the paper's full text. We built the method from a summary of the paper, its diagram of the method, and
+# a public reading note that restates its equations. The authors' code differs from those sources in several places.
+# [The page on the paper](../docs/paper.md) lists each difference, and the choice that we made.
