@@ -30,7 +30,7 @@
 # explain how that ranking is computed, correct the worst rows, measure fairly what the corrections gained, and search
 # with the resulting model. The audit is this course's own method, and is not in the paper.
 #
-# **It assumes** lesson 00 (triplets, noise and the contrastive loss) and Bayes' rule. **It takes** about 35 minutes to
+# **It assumes** lesson 00 (triplets, noise and the contrastive loss) and Bayes' rule. **It takes** about 45 minutes to
 # read, and about two minutes to run on the practice table. The first run takes longer, because every image must be
 # encoded.
 #
