@@ -15,7 +15,7 @@ from conesep_lib.runs.folder import RunFolder
 
 def read_config(namespace: Mapping[str, Any]) -> Config:
     """The checked settings. Call it with `globals()` in the cell that follows the parameters."""
-    config = Config(**read_parameters(namespace, Config.model_fields))
+    config = Config(**read_parameters(namespace, Config.model_fields)).with_files_read()
     choose_device(config.device)
     RunFolder.of(config).check_available(config)
     return config
