@@ -31,8 +31,8 @@
 # with the resulting model. The audit is this course's own method, and is not in the paper.
 #
 # **It assumes** lesson 00 (triplets, noise and the contrastive loss) and Bayes' rule. **It takes** about 45 minutes to
-# read, and about two minutes to run on the practice table. The first run takes longer, because every image must be
-# encoded.
+# read, and several minutes to run, because it trains 18 small models. A busy CPU needs longer. The first run is the
+# slowest, because every image must be encoded.
 #
 # The lesson is also a tool, and it never changes your table. If you leave `data_root` empty, the lesson works on a
 # practice table whose mistakes we know. To use your own table, set `data_root` in the next cell and run every cell, or
@@ -42,9 +42,12 @@
 # papermill notebooks/06_your_own_data.ipynb out.ipynb -p data_root my/triplets.csv -p backbone siglip -p run_dir runs/mine
 # ```
 #
-# If you only want to clean a table, run every cell but skip the reading of sections 3 and 5. After you change a
-# parameter, a cell that would use values made with the old setting prints an "Out of date" note, which names the cells
-# to run again.
+# `data_root` is the only parameter that you need, and the sections below explain the main ones among the rest. CLIP
+# and SigLIP (`siglip`) are two networks that were pretrained to match images with texts, and `04_train` is lesson 04.
+#
+# Sections 3 and 5 explain the mathematics. If you only want to clean a table, you need not read them, but do run their
+# cells. After you change a parameter, a cell that would use values made with the old setting prints an "Out of date"
+# note, which names the cells to run again.
 
 # %% tags=["parameters"]
 data_root = ""  # a table of triplets, such as a CSV or .xlsx file; empty for the practice table
@@ -130,8 +133,9 @@ show_links("your-own-data", "tables", "search", "glossary")
 # - The target is a look-alike of the right image.
 # - The text **says nothing**. It is an empty phrase, such as "looks nicer".
 #
-# The column `planted` records the mistake in each row. No model reads that column. We use it only to simulate a
-# reviewer in section 7 and to mark the audit in section 9.
+# The column `planted` records which mistake, if any, we put into each row. That column is our **answer key**, and no
+# model reads it. We use it only to simulate a reviewer in section 7, and to measure how good the audit is in section
+# 9.
 #
 # `prepare_table` reads the table and checks every image. It then passes each image and each text once through a
 # **backbone**, a pretrained network whose weights stay frozen, and caches the resulting vectors, the **features**. The
@@ -180,9 +184,15 @@ show(plots.search_figure(experiment, run.composer), "06_search")
 
 # %% [markdown]
 # R@10, or *recall at 10*, is the percentage of held-out rows whose own target is among the ten images that the model
-# ranks first. The **score** is the mean of the three recalls. The held-out rows contain as many mistakes as the other
-# rows, and recall rises when the gallery is smaller. So two scores can be compared only if they were measured on
-# exactly the same rows.
+# ranks first. The **score** is the mean of R@1, R@10 and R@50. The number after `untrained` is the score of the same
+# composer before any training.
+#
+# A score depends on the held-out rows as well as on the model. Those rows are wrong as often as the training rows, and
+# even a good model tends to miss the target of a wrong row. Fewer held-out rows also make a smaller gallery, in which
+# any target is easier to find. So two scores can be compared only if they were measured on exactly the same rows.
+#
+# The figure shows three held-out searches, with a blue frame around the row's own target. A text there may make no
+# sense, because nobody has corrected these rows.
 #
 # The model is now saved in the **run folder**, the folder in which this lesson writes its results.
 #
@@ -200,7 +210,8 @@ show(plots.search_figure(experiment, run.composer), "06_search")
 # To compare similarities in that way, we first turn them into ratios of probabilities. A model trained with a
 # contrastive loss gives each candidate image a probability proportional to $e^{s/\tau}$, where $\tau$ is the
 # temperature of its softmax. Take the targets $y_1, \dots, y_M$ of $M$ random rows, and call them the **rivals**. The
-# **lift** of a row says how many times more probable the query makes the row's own target than the average rival:
+# **lift** of a row is the probability that the query gives to the row's own target, divided by the mean probability
+# that it gives to a rival:
 #
 # $$
 # L(r, t, y) = \frac{e^{s(r, t, y)/\tau}}{\frac{1}{M} \sum_{m=1}^{M} e^{s(r, t, y_m)/\tau}}
@@ -224,7 +235,8 @@ def lift(rows):  # [n, 3] gives [n]; columns 0, 1 and 2 are reference, text and 
 #
 # Now we can weigh four **hypotheses** about a row: that the row is clean, or that one of its three parts is wrong. The
 # **evidence** $E$ for a hypothesis is the probability of the row's target under that hypothesis, divided by the
-# probability of picking that target at random.
+# probability of picking that target at random. The lift is a ratio of just this kind, because the rivals were picked
+# at random. So we can write each evidence in terms of lifts.
 #
 # - **The row is clean.** The target follows from this reference and this text, so the evidence is the row's own lift.
 # - **The reference is wrong.** The target follows from this text and from some other reference. We do not know which
@@ -262,8 +274,8 @@ assert_close(evidence.log().cpu(), log_evidence, atol=1e-3, rtol=1e-3)
 
 # %% [markdown]
 # Suppose for now that the three ways of being wrong are equally common. The evidence for "the row is wrong" is then
-# the mean of their three evidences. The **simple doubt** is the logarithm of that mean divided by the evidence for
-# "the row is clean":
+# the mean of their three evidences. We divide that mean by the evidence for "the row is clean". The **simple doubt**
+# is the logarithm of this ratio:
 #
 # $$
 # d_{\text{simple}} = \log \frac{(E_{\text{reference}} + E_{\text{text}} + E_{\text{target}}) / 3}{E_{\text{clean}}}
@@ -276,9 +288,10 @@ assert_close(simple_doubt.cpu(), doubt.doubt(log_evidence), atol=2e-3, rtol=2e-3
 
 # %% [markdown]
 # Here is an example. A row has two similar images and a wrong text, and its lift is 10, which looks good. But with
-# stand-in texts the mean lift is 40, so the row's own text leads *away* from the target. If stand-in references give a
-# mean lift of 1, then $d_{\text{simple}} = \log \frac{(1 + 40 + 1)/3}{10} \approx 0.3$. A doubt above 0 means that the
-# evidence favours "wrong". The largest evidence is $E_{\text{text}}$, so the text is the part to suspect.
+# stand-in texts the mean lift is 40, so the row's own text leads *away* from the target. Suppose that stand-in
+# references give a mean lift of 1, and recall that $E_{\text{target}}$ is always 1. Then
+# $d_{\text{simple}} = \log \frac{(1 + 40 + 1)/3}{10} \approx 0.3$. A doubt above 0 means that the evidence favours
+# "wrong". The largest evidence is $E_{\text{text}}$, so the text is the part to suspect.
 #
 # ## 4. Run the audit
 #
@@ -292,26 +305,35 @@ assert_close(simple_doubt.cpu(), doubt.doubt(log_evidence), atol=2e-3, rtol=2e-3
 #
 # **The second weakness is that real mistakes are not random swaps.** Our hypotheses suppose that one part was replaced
 # by a part of a random row. A reversed row is not like that, because its three parts do belong together. To catch it,
-# we have to run the row backwards and compare $L(r, t, y)$ with $L(y, t, r)$. Other mistakes call for other
-# measurements. So the audit takes about twenty measurements of each row, which we call **clues**:
+# we have to run the row **backwards**, with its reference and its target exchanged, and compare $L(r, t, y)$ with
+# $L(y, t, r)$. Other mistakes call for other measurements. So the audit takes about twenty measurements of each row,
+# which we call **clues**:
 #
 # - The evidences of section 3, from the fold's network.
-# - The same evidences from a second, linear model that is fitted on the same folds. This model describes the frozen
-#   features of the reference, the text and the target as one joint Gaussian distribution. "The text is wrong" then
-#   means that the text is independent of the two images, so the model sets their covariances to zero and computes the
-#   likelihood of the row again. It treats the other two parts in the same way. A linear model has little room to
-#   memorise, so it makes a useful second opinion.
+# - The same evidences from a second, linear model, which is described below.
 # - How well the row fits when it is run backwards.
 # - How closely the text resembles a list of empty phrases.
 # - How **odd** each image is, that is, how unlike the table's other images. An odd image lowers every similarity,
 #   without making its row wrong.
 #
+# The **linear model** is fitted on the same rows as the fold's network. It has little room to memorise, so it makes a
+# useful second opinion. It joins the frozen features of a row's three parts into one vector, and fits a Gaussian
+# distribution to these vectors. The Gaussian's covariances record how the parts vary together, and its density at a
+# row serves as the evidence for "clean". A wrong text would be independent of the two images. So for "the text is
+# wrong", the model sets the covariances between the text and the images to zero, and computes the density again. It
+# treats the reference and the target in the same way.
+#
 # How should the clues be weighed against each other? We have no labels to learn from, but we can make some. The audit
-# copies rows of the table, and plants one known mistake in each copy. There are seven kinds of planted mistake: a
-# reversed row, an empty phrase, a random text, a similar text, a random reference, a random target and a similar
-# target. The audit then fits a linear classifier that uses the clues to tell each kind of copy from the table's own
-# rows. Section 5 shows how the classifier's output becomes the doubt. First, let us run the audit and look at what it
-# finds.
+# copies rows of the table, and plants one known mistake in each copy. These copies have nothing to do with our answer
+# key, the column `planted`: the audit makes them for any table.
+#
+# The copies have seven kinds of mistake: a reversed row, an empty phrase, a random text, a similar text, a random
+# reference, a random target and a similar target. A *similar* text is another text of the table whose features are
+# close to those of the row's own text, and a similar target is chosen in the same way. Mistakes like these two, which
+# leave a row almost right, are called **near misses**.
+#
+# The audit then fits a linear classifier that uses the clues to tell each kind of copy from the table's own rows.
+# Section 5 shows how the classifier's output becomes the doubt. First, let us run the audit and look at what it finds.
 
 # %% tags=["nbval-ignore-output"]
 result = audit(experiment, folds)
@@ -322,18 +344,31 @@ show(plots.worst_rows_figure(result), "06_worst")
 
 # %% [markdown]
 # The file `audit.csv` holds your rows, with the most doubtful row first. Beside each row it gives the row's `line` in
-# your file, its `doubt`, its most likely `problem` and, where the models found a repair, a `proposal`. Every row has a
-# problem named, even the cleanest, because that column answers the question "if this row is wrong, what is wrong with
-# it?".
+# your file, its `doubt`, its most likely `problem` and sometimes a `proposal`. A proposal is a suggested repair: to
+# exchange the two images, or to use a text or a target that fits the row better, according to the fold's models. Every
+# row has a problem named, even the cleanest, because that column answers the question "if this row is wrong, what is
+# wrong with it?".
 #
-# In the histogram, a hump below 0 holds the rows that look clean, and the tail on the right holds the rows to read. A
-# narrow spike in the tail usually comes from the empty phrases, which all get nearly the same doubt. The printed share
-# of wrong rows is only an estimate. It misses mistakes that look right, and it counts correct rows that the models
-# cannot understand.
+# The printed message is the audit's **advice**: what share of the rows looks wrong, how many rows to read, and how
+# many of those to expect to be wrong. The share is only an estimate. It misses mistakes that look right, and it counts
+# correct rows that the models cannot understand. On the practice table it falls short of the true fifth, because half
+# of our mistakes are near misses.
+#
+# In the histogram, the hump below 0 holds the rows that look clean, and the tail on the right holds the suspicious
+# rows. A narrow spike in the tail usually comes from the empty phrases, which all get nearly the same doubt. The line
+# at 0 is not a cut-off between right and wrong. Where most rows are clean, a row with a doubt just above 0 is still
+# probably clean, as section 5 will show. So the share in the histogram's title differs from the share in the advice.
+#
+# The second figure shows the six most doubtful rows. Check each against its label. In a reversed row, the text
+# describes the image on the left. The audit can be right that a row is wrong, and still name the wrong problem.
 #
 # Before you read single rows, look for patterns. The next cell groups the *doubted* rows, those with a doubt above 0,
 # by a column of your choice (`group_by`) and by image. If many doubted rows share an author or an image, you have
 # found a fault in the way that the table was made, and can fix many rows at once.
+#
+# In both summaries, `share` is the fraction of the group's rows that are doubted, and `usual problem` is the commonest
+# problem among those rows. The second summary lists each image under `picture`, and `odd` says whether that image is
+# unlike the table's other images.
 
 # %% tags=["nbval-ignore-output"]
 if grouping := group_by or ("captioner" if practice else ""):
@@ -350,19 +385,25 @@ if practice:
 # ## 5. How the audit computes the doubt, step by step
 #
 # We now rebuild the audit's doubt from its ingredients, and check each step against the library. The doubt blends two
-# opinions about each row: the classifier's, and the direct opinion of the fold's two models.
+# opinions about each row: the classifier's, and that of the fold's network and linear model. We call the second
+# opinion *direct*, because it takes the evidences of those two models as they are, without passing them through the
+# classifier.
 #
 # **Step 1: the classifier's opinion.** For each row and each of the seven kinds of mistake $k$, the classifier gives a
 # ratio $\rho_k$. It says how many times more probable the row's clues are if the row has mistake $k$ than if the row
-# is clean. The table's own rows are not all clean, so the classifier treats them as a mixture, and also estimates the
-# share $\pi_k$ of the table that has each mistake. (Exercise 3 shows how shares can be estimated without labels. A
-# similar text or a similar target looks too like a clean row for that, so those two shares are fixed at one row for
-# every 50 clean rows.)
+# is clean.
 #
-# Each mistake spoils one part of the row, and a reversed row counts as a wrong reference. We add up the mistakes of
-# each part $p$, weighting each by its share. The result $C_p$ is the classifier's evidence that part $p$ is wrong,
-# relative to the evidence that the row is clean. The factor 3 is there because the doubt will take the mean over the
-# three parts.
+# The classifier cannot use the table's own rows as examples of clean rows, because some of them are wrong. It treats
+# the table as a *mixture*, in which an unknown share $\pi_k$ of the rows has mistake $k$ and the rest are clean, and
+# it estimates those shares too. (Exercise 3 shows how shares can be estimated without labels.) The two near misses are
+# an exception. They look so much like clean rows that their shares cannot be estimated, so the audit assumes one
+# similar text and one similar target for every 50 clean rows.
+#
+# We assign each mistake to the one part of the row that it spoils. A reversed row spoils both images, and by
+# convention we assign it to the reference. For each part $p$, we add up the ratios of its mistakes, weighting each by
+# its share. The result $C_p$ is the classifier's evidence that part $p$ is wrong, relative to the evidence that the
+# row is clean. Step 4 will average over the three parts, as section 3 did, but these weighted terms should be summed.
+# So we multiply by 3 here, to cancel that later division:
 #
 # $$
 # C_p = 3 \, \frac{\sum_{k \text{ spoils } p} \pi_k \, \rho_k}{\sum_k \pi_k}
@@ -379,7 +420,8 @@ print("Estimated shares:", ", ".join(f"{name} {share:.1%}" for name, share in zi
 # %% [markdown]
 # **Step 2: the direct opinion.** The fold's network and its linear model each give the four evidences of section 3. We
 # treat the two models as independent, and so multiply their evidences. The library keeps the logarithm of that product
-# in `result.of_swaps`. Dividing by the evidence for a clean row puts it on the same scale as $C_p$:
+# in `result.of_swaps`. We divide the product for part $p$ by the product for a clean row. The result $D_p$ is then
+# relative to a clean row, as $C_p$ is:
 #
 # $$
 # D_p = \frac{E_p^{\text{network}} \; E_p^{\text{linear}}}{E_{\text{clean}}^{\text{network}} \; E_{\text{clean}}^{\text{linear}}}
@@ -420,11 +462,16 @@ if practice:
 
 # %% [markdown]
 # Our `d` equals the column `doubt` of `audit.csv`. We put no random swaps into the practice table, so there the direct
-# opinion gets almost no weight, and the doubt is nearly all the classifier's. The column `problem` always comes from
-# the classifier alone: it names the problem whose mistakes have the largest sum of $\pi_k \rho_k$.
+# opinion gets almost no weight, and the doubt is nearly all the classifier's.
 #
-# **Step 5: from doubt to advice.** The doubt weighs only the evidence. To get the probability that a row is wrong,
-# Bayes' rule multiplies that evidence by the prior odds of a wrong row. With $\pi_0$ for the share of clean rows:
+# The column `problem` always comes from the classifier alone. It groups the seven mistakes into five problems: a
+# random text and a similar text are both `text does not fit`, and a random target and a similar target are both
+# `wrong target`. The audit adds up $\pi_k \rho_k$ within each problem, and names the problem with the largest sum.
+#
+# **Step 5: from doubt to advice.** The doubt does not take into account how rare wrong rows are. Let $\pi_0$ be the
+# share of clean rows. Before we look at a row, the odds that it is wrong are $(1 - \pi_0) / \pi_0$, which are called
+# the *prior odds*. Bayes' rule multiplies these odds by the ratio of the evidences, $e^d$. From the resulting odds we
+# get $P(\text{wrong})$, which we call the row's **chance** of being wrong:
 #
 # $$
 # \frac{P(\text{wrong})}{P(\text{clean})} = e^{d} \; \frac{1 - \pi_0}{\pi_0}
@@ -438,9 +485,10 @@ assert_close(chance.float(), result.chance, atol=1e-3, rtol=1e-3)
 print(f"The mean chance is {chance.mean():.0%}, and {(chance >= 0.25).sum():,} rows have a chance of 25% or more.")
 
 # %% [markdown]
-# These are the two numbers in the advice of section 4. The mean chance is the estimated share of wrong rows, and the
-# audit advises you to stop reading where the chance falls below 25%. (It gives neither number for a table of under 500
-# rows, or when it can hardly find its own planted mistakes.)
+# The advice of section 4 comes from these chances. The mean chance is its estimated share of wrong rows. (The shares
+# of step 1 add up to a second estimate, which need not be exactly the same.) The rows to read are those with a chance
+# of 25% or more, and the sum of their chances is the number of wrong rows to expect among them. The audit gives none
+# of these numbers for a table of under 500 rows, or when it can hardly find its own planted mistakes.
 #
 # ## 6. Review the most doubtful rows
 #
@@ -459,10 +507,11 @@ ReviewWidget(result, review).show()
 # Every decision is saved at once, in the file `review.path`. A decision recognises its row by the content of the two
 # images and the text. So it survives a restart, a new audit, renamed images and edits to other rows.
 #
-# You can also review in a spreadsheet. Open `audit.csv`, and type `keep`, `drop`, `exchange`, `proposal`, `text: NEW
-# TEXT` or `target: PATH` into the column `decision`. Save the file as "CSV UTF-8", and run the next cell. Only the
-# cells that you edited are taken, so it is safe to click here while the spreadsheet is open. If a click and a typed
-# cell disagree about one row, both are kept, and the row is reported as a conflict until you decide it again.
+# You can also review in a spreadsheet. Open `audit.csv`, and type `keep`, `drop`, `exchange`, `proposal`,
+# `text: NEW TEXT` or `target: PATH` into the column `decision`. Save the file as "CSV UTF-8", and run the next cell.
+# Only the spreadsheet cells that you edited are read, so you can go on using the buttons above while the spreadsheet
+# is open. If a button and a spreadsheet cell disagree about one row, the decision that was recorded first applies, and
+# the other is stored beside it. The row is then reported as a conflict until you decide it again.
 #
 # ## 7. Clean the table, and measure the gain
 #
@@ -475,9 +524,10 @@ ReviewWidget(result, review).show()
 # can tell a gain from luck. Beside your `method` it always scores two baselines: `infonce`, which is ordinary
 # contrastive training, and the untrained model.
 #
-# If you are on the practice table and have decided nothing, our answer key plays the reviewer. It reads as many rows
-# as the audit advised, and corrects the wrong ones. Its decisions and its cleaned table go into a folder of their own,
-# `answer-key`, and it steps aside as soon as you decide a row yourself.
+# If you are on the practice table and have decided nothing, we simulate a reviewer with the answer key, the column
+# `planted`. This reviewer reads as many rows as the audit advised, keeps the clean ones and corrects the wrong ones.
+# Its decisions and its cleaned table go into a folder of their own, `answer-key`. As soon as you decide a row
+# yourself, the cell uses your decisions instead.
 
 # %% tags=["nbval-ignore-output"]
 review.read_typed()
@@ -493,23 +543,32 @@ if reviewed is not review:
         assert 0 < means["after"] - means["before"] < 5
 
 # %% [markdown]
+# The line that begins "Wrote" counts the decisions of each kind. Here `text` and `target` count the rows that got a
+# new text or a new target.
+#
 # The columns `before` and `after` give the mean score over the seeds, with its standard deviation. The column `gain`
-# gives the mean difference, with a 95% confidence interval. A gain that is smaller than its interval is *within
-# noise*: these seeds cannot tell it from no gain at all. The last line draws that conclusion separately for each
-# trained model.
+# gives the mean difference, with a 95% confidence interval. If that interval includes 0, the gain is *within noise*:
+# these seeds cannot tell it from no gain at all. ("Noise" here means the variation from seed to seed, and not wrong
+# rows.) The last line recommends a model, and then says for each trained model whether cleaning helped.
 #
-# On the practice table, the mean score is a little higher after cleaning, but the intervals are about as wide as the
-# gains, or wider. Three seeds are too few to establish a gain of that size. To settle the question, raise `seeds`.
+# Even the `untrained` score varies a little. Each seed gives the composer other starting weights, so the mean differs
+# from the number in section 2. The composer also standardises its inputs with statistics of the training rows, and
+# cleaning changes those slightly.
 #
-# The advice does not have to name the method that was designed for noise. ConeSep, the default `method`, treats half
-# of every batch as noisy, whatever the true share is, and only a fifth of the practice table is wrong. That is why the
-# comparison always includes ordinary training.
+# On the practice table, the mean score is a little higher after cleaning, but in the saved run both gains are within
+# noise. Three seeds are often too few to establish a gain of that size. To settle the question, raise `seeds`.
 #
-# ## 8. Save the advised model, and search with it
+# The comparison may well recommend `infonce`, as it does in the saved run, although ConeSep was designed for wrong
+# rows. ConeSep, the default `method`, treats half of every batch as noisy, whatever the true share is, and only a
+# fifth of the practice table is wrong. That is why the comparison always includes ordinary training.
 #
-# `compare` keeps none of its models. So `train_best` now trains the model that the comparison advised, and saves it in
-# a folder inside the run folder. If there is no such advice yet, we go on with the model of section 2. (A model trained
-# on the cleaned table records its score on that table's own held-out rows. Do not set that score beside the ones above.)
+# ## 8. Save the recommended model, and search with it
+#
+# `compare` keeps none of its models. So `train_best` now trains the model that the comparison recommended, and saves
+# it in a folder inside the run folder. If no trained model has been recommended, we go on with the model of section 2.
+#
+# The progress bar below may show a much higher score than those of section 7. Do not compare them. A model trained on
+# the cleaned table is scored here on that table's own held-out rows, which have been corrected and so are easier.
 #
 # To search quickly we build an **index**, which stores the vector of every gallery image. Each search then has only
 # its own query to encode. The search box opens on the held-out row with the lowest doubt. Try your own text, with any
@@ -526,18 +585,19 @@ example_reference, example_text, _ = triplets[held_out][result.doubt[held_out].a
 search_box(index, table.images, example_reference, table.texts[example_text])
 
 # %% [markdown]
-# The page `docs/search.md` shows how to search from your own program, and how to put `index.vectors` into FAISS or a
-# vector database.
+# The page `docs/search.md` shows how to search from your own program, and how to put `index.vectors` into a vector
+# database or into FAISS, a library for fast search among many vectors.
 #
 # ## 9. How good is the audit?
 #
-# For the practice table we know which rows are wrong, so we can mark the audit. With your own table, the next cell
-# prints nothing.
+# For the practice table we know which rows are wrong, so we can check the audit against the answer key. With your own
+# table, the next cell prints nothing.
 #
 # We measure a ranking by its **AUROC**: the probability that a wrong row, picked at random, has a higher doubt than a
-# clean row, picked at random. A random ranking scores 0.5 and a perfect one scores 1. The column `problem right` is
-# the share of the wrong rows whose problem the audit named correctly. The last column is the AUROC of section 3's
-# simple doubt, computed with the same folds.
+# clean row, picked at random. A random ranking scores 0.5 and a perfect one scores 1. The printed table has a line for
+# each kind of mistake, and the line `any` takes all four kinds together. The column `problem right` is the share of
+# the wrong rows whose problem the audit named correctly. The last column is the AUROC of section 3's simple doubt,
+# computed with the same folds.
 
 # %% tags=["nbval-ignore-output"]
 if practice:
@@ -564,10 +624,20 @@ if practice:
         assert (subtle["AUROC"] < subtle["simple doubt"] + 0.02).all()
 
 # %% [markdown]
+# Both panels follow a reader who goes down the ranking. The left panel shows what share of each kind of mistake the
+# reader has met so far ("a near neighbour" is a look-alike target). The right panel shows what share of the last 50
+# rows read were wrong.
+#
 # Nearly all of the hundred most doubtful rows are wrong. Reversed rows and texts that say nothing (`vague_text`) are
 # found early, and with a higher AUROC than the simple doubt gives. One wrong word (`wrong_word`) and a look-alike
 # target (`near_target`) are much harder to find, because most of such a row is still right. For those two kinds the
-# extra clues add nothing. These marks come from one seed, so do not read much into a difference of a few hundredths.
+# extra clues add nothing, and in the saved run the simple doubt even has a slightly higher AUROC. These numbers come
+# from one seed, so do not read much into a difference of a few hundredths.
+#
+# In the saved run the advice stops too early. The rows that it told us to read hold more wrong rows than it expected,
+# and at the line "stop here" well over 25% of the rows are still wrong. The audit assumes that near misses are rare,
+# and in this table they are not. That is why the advice tells you to read on for as long as you keep finding wrong
+# rows.
 #
 # **Expect less on real data.** If a table makes a mistake consistently, such as calling every teal garment green, the
 # models simply learn that mistake as the rule. With fewer than a few hundred rows the models have little to learn
@@ -607,7 +677,7 @@ check_precision_at(precision_at)
 #
 # `pairs`, an integer tensor of shape `[N, 2]`, holds the indices of each row's reference and target. Return an integer
 # tensor of shape `[N]` with each row's fold, from 0 to `folds - 1`. Rows about the same two images, in either order,
-# must share a fold, and the folds must get equal numbers of different pairs, give or take one.
+# count as one pair, and must share a fold. Every fold must get the same number of pairs, give or take one.
 
 
 # %%
@@ -636,10 +706,11 @@ check_assign_folds(assign_folds)
 # ### Exercise 3 (hard): how noisy is the table?
 #
 # Section 3 supposed that the three ways of being wrong are equally common. We can instead estimate their shares from
-# the evidence, with no labels. Let $\pi_k$ be the share of rows for which hypothesis $k$ is true, and let $E_{ik}$ be
-# the evidence for hypothesis $k$ in row $i$. Two facts tie these together. First, by Bayes' rule, the probability that
-# hypothesis $k$ is true of row $i$ is proportional to $\pi_k E_{ik}$. Second, the mean of that probability over all the
-# rows should be $\pi_k$ again.
+# the evidence, with no labels. In this exercise $k$ runs over the four hypotheses of section 3, and not over the seven
+# mistakes of section 5. Let $\pi_k$ be the share of rows for which hypothesis $k$ is true, and let $E_{ik}$ be the
+# evidence for hypothesis $k$ in row $i$. Two facts tie these together. First, by Bayes' rule, the probability that
+# hypothesis $k$ is true of row $i$ is proportional to $\pi_k E_{ik}$. Second, the mean of that probability over all
+# the rows should be $\pi_k$ again.
 #
 # `log_evidence`, of shape `[N, 4]`, holds $\log E_{ik}$ in the order clean, reference, text, target. Return the shares
 # that satisfy both facts, as a tensor of shape `[4]` that sums to 1. Hint: start from equal shares, and apply the two
@@ -684,10 +755,11 @@ check_noise_shares(noise_shares)
 #
 # ## What to read next
 #
-# - The next lesson, 07, turns from triplets to image-text pairs, where the study of noisy correspondence began. Lesson
-#   08 then derives the linear model that this audit used, and trains with it.
-# - To compare training methods on your table, run lesson 04 with `-p dataset table -p data_root my/triplets.csv -p
-#   sigma 0`.
+# - The next lesson, 07, turns from triplets to image-text pairs, where the study of wrongly matched data (*noisy
+#   correspondence*) began. Lesson 08 then derives the linear model that this audit used, and trains with it.
+# - To compare training methods on your table, run lesson 04 with
+#   `-p dataset table -p data_root my/triplets.csv -p sigma 0`. The setting `sigma 0` stops that lesson from making any
+#   rows wrong on purpose.
 # - Northcutt, Jiang and Chuang, *Confident Learning: Estimating Uncertainty in Dataset Labels* (JAIR, 2021), finds
 #   wrong class labels from cross-validated predictions.
 # - Brodley and Friedl, *Identifying Mislabeled Training Data* (JAIR, 1999), is an early use of folds to filter a
