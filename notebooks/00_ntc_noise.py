@@ -30,10 +30,10 @@
 # and a minute to run. The first run also downloads two small pretrained networks. "The paper" always means the paper
 # that proposed ConeSep, and [the glossary](../docs/glossary.md) lists every symbol.
 #
-# **To experiment,** change one of the constants `SIGMA` (the share of wrong examples), `EARLY` (the epoch at which we
-# look for them) or `B` (a batch size), and run the cells from there on. If a cell would use values that were made with
-# the old constant, it prints an "Out of date" note that names the cells to run again. The folded cells check the text
-# against your results, and tell you if a sentence no longer holds.
+# **To experiment,** change one of the constants `SIGMA` (the share of wrong examples), `EARLY` (the epoch after which
+# we try to detect the wrong examples) or `B` (a batch size), and run the cells from there on. If a cell would use
+# values that were made with the old constant, it prints an "Out of date" note that names the cells to run again. The
+# folded cells check the text against your results, and tell you if a sentence no longer holds.
 
 # %% tags=["nbval-ignore-output"]
 import math
@@ -207,8 +207,8 @@ show(
 # - With a **wrong target**, the text is still a sensible request about the reference.
 # - With a **wrong text**, the two images are still look-alikes, and only the words are out of place.
 #
-# The first two kinds are called **partial matches**, because the text fits one of the two images while the images are
-# unrelated to each other.
+# In the first two kinds, the two images are unrelated, but the text still fits one of them. Such triplets are called
+# **partial matches**.
 #
 # ### Hard noise: a wrong text between two similar images
 #
@@ -264,10 +264,11 @@ noise_plots.NoiseBrowser(dataset, likeness).show("00_browser")
 #
 # A fair puzzle needs one precaution, because a shuffled triplet can still be correct by luck. For example, "is blue"
 # may be replaced by "comes in blue". A wrong reference can be harmless too. If the text names a new category, a new
-# colour and a new pattern, then it describes the target completely, and the reference does not matter. Since we know
-# these three *attributes* of every image, we can find these lucky triplets and leave
-# them out of the puzzles. We apply the change that the text asks for to the reference, and test whether the result
-# matches the target.
+# colour and a new pattern, then it describes the target completely, and the reference does not matter.
+#
+# We leave these lucky triplets out of the puzzles. We can find them because we know the three *attributes* of every
+# image: its category, its colour and its pattern. We take the reference's attributes, and change them as the text asks.
+# If the result equals the target's attributes, the triplet is still correct.
 
 # %%
 looks = wardrobe.looks()  # each image's true category, colour and pattern
@@ -341,8 +342,8 @@ assert_close(infonce(Fc, Ft), infonce_by_row(Fc @ Ft.T, tau))
 
 # %% [markdown]
 # Two values of this loss are worth remembering. A model that guesses blindly has $p_{ii} = 1/B$, so its loss is
-# $\log B$, which is a little under 5 for our batches. A loss near 0 means that the model is sure of the *labelled
-# target*, the image that the triplet names as its answer, whether or not that label is right.
+# $\log B$, which is a little under 5 for our batches of 128. A loss near 0 means that the model is sure of the
+# *labelled target*, the image that the triplet names as its answer, whether or not that label is right.
 #
 # ### Training on clean data, and how we score a model
 #
@@ -352,8 +353,8 @@ assert_close(infonce(Fc, Ft), infonce_by_row(Fc @ Ft.T, tau))
 #
 # The standard measure in retrieval is **recall at K**, written R@K: the percentage of queries whose target is among the
 # first K results. The query's own reference is left out of the ranking. On wardrobe, a model's **score** is the mean of
-# two recalls. The first is R@5 in the whole gallery of 1,980 images. The second is R@1 when we rank only the
-# reference's five look-alikes, one of which is the target.
+# two recalls. The first is R@5 in the whole gallery of 1,980 images. The second is R@1 within the reference's own set
+# of six look-alikes. There we rank only the other five images of the set, one of which is the target.
 
 # %% tags=["nbval-ignore-output"]
 trained = experiment.trainer().fit().composer
@@ -456,7 +457,8 @@ with finding("more than 20 points below the model that was trained on clean trip
     assert scores[-1] < clean_score - 20
 
 # %% [markdown]
-# The left panel shows the mean loss of each kind of training triplet. Training has two phases.
+# The left panel shows the mean loss of each kind of training triplet. All four curves fall in the end, but not at the
+# same time. We can think of training as two phases, which overlap.
 #
 # **First the model learns.** In the first few epochs, the loss of the clean triplets drops quickly, while the loss of
 # the wrong triplets stays well above it. The reason is that clean triplets agree with one another. Every true "is red"
@@ -470,11 +472,12 @@ with finding("more than 20 points below the model that was trained on clean trip
 # **memorisation**.
 #
 # The right panel shows that memorising is of no use. In the second half of training the loss keeps falling, but the
-# score on unseen queries improves little or not at all. This is a single run, from one seed of the random number
-# generator, so another run would give somewhat different numbers. The model ends more than 20
-# points below the model that was trained on clean triplets. That gap has two causes, which we have not separated here:
-# the model has only half as many good examples, and it also learns from bad examples. This course is about the second
-# cause.
+# score on unseen queries improves little or not at all.
+#
+# The model ends more than 20 points below the model that was trained on clean triplets. The exact gap is printed above
+# the figure. It comes from one seed of the random number generator, so another run would give a somewhat different
+# number. The gap has two causes, which we have not separated here: the model has only half as many good examples, and
+# it also learns from bad examples. This course is about the second cause.
 #
 # ## 5. Finding wrong triplets by their loss: the small-loss hypothesis
 #
@@ -540,7 +543,7 @@ with finding("these two kinds have smaller losses and are harder to find"):
 # shows two weaknesses.
 #
 # **The timing matters.** By the last epoch the model has memorised the wrong triplets, so every kind of triplet has a
-# loss near zero, and every AUROC has fallen from its peak. The loss is a good detector only for a while.
+# small loss, and every AUROC has fallen from its peak. The loss is a good detector only for a while.
 #
 # **The kind of noise matters.** A wrong target has nothing to do with either part of its query, so its loss is large.
 # When the reference or the text is wrong, the other part of the query still points towards the target. So these two
@@ -643,9 +646,9 @@ with finding("stays far below the loss of a blind guess"):
 
 # %% [markdown]
 # The left panel shows the mean loss with each triplet's own text (filled bars) and with the blank text (hollow bars).
-# It confirms our suspicion. Without its text, a clean triplet has a much higher loss than before. Its loss is then even
-# higher than the loss of a wrong triplet. This makes sense: in this training set the clean triplets are those whose
-# images are less alike, so the model needs the words to find their targets.
+# It confirms our suspicion. Without its text, a clean triplet has a much higher loss than before. The clean triplets'
+# hollow bar is even taller than both bars of the wrong triplets. This makes sense: in this training set the clean
+# triplets are those whose images are less alike, so the model needs the words to find their targets.
 #
 # The loss of a hard-noise triplet hardly changes when we blank its text, and stays far below the loss of a blind guess.
 # The model gets this small loss from the images alone. In a batch of unrelated garments, the target is simply the one
@@ -687,10 +690,12 @@ with finding("the gain is worse than a coin toss for one of the three kinds"):
 # is our own observation, and is not part of ConeSep.
 #
 # Keep in mind that we built hard noise to be hard. The most alike pairs all got a wrong text and the other pairs never
-# did. So we could find our wrong triplets just by measuring the likeness of their images. The gain may succeed partly
-# because it is small for similar images, whether their text is true or false. Our experiment
-# supports the paper's explanation of *why* a small loss can mislead. It does not measure how often this happens in
-# FashionIQ or CIRR.
+# did. So we could find our wrong triplets just by measuring the likeness of their images. The gain may be doing partly
+# the same thing. When two images are very alike, even a true text adds little, so the gain could be small for a clean
+# triplet too.
+#
+# Our experiment supports the paper's explanation of *why* a small loss can mislead. It does not measure how often this
+# happens in FashionIQ or CIRR.
 #
 # ## 7. The three challenges that ConeSep addresses
 #
@@ -703,10 +708,10 @@ with finding("the gain is worse than a coin toss for one of the three kinds"):
 #    similarity that random inputs would get. [Lesson 01](01_gfq_geometry.ipynb) builds GFQ, and measures how much hard
 #    noise still gets through.
 # 2. **Negative anchor deficiency.** Dropping a wrong triplet does not undo what the model has already learned from it.
-#    We could replace its target with the model's best guess, but that guess may be wrong too. We would rather
-#    move the query away from its wrong target, but for that we need a point to move the query towards. Such a point is
-#    called an *anchor*. *Negative Boundary Learning* (NBL) learns an anchor for each query, as
-#    [lesson 02](02_nbl_negative_composition.ipynb) shows.
+#    We could replace its target with the model's best guess, but that guess may be wrong too. We would rather move the
+#    query away from its wrong target. But "away" could be any direction, so the query needs a destination, which is
+#    called an *anchor*. An ordinary model has no such anchors, and that is the "deficiency". *Negative Boundary
+#    Learning* (NBL) learns an anchor for each query, as [lesson 02](02_nbl_negative_composition.ipynb) shows.
 # 3. **Unlearning backlash.** To *unlearn* a wrong triplet is to push its query and its target apart. All triplets share
 #    the same weights, so this push also disturbs the clean triplets nearby. *Boundary-based Targeted Unlearning* (BTU)
 #    limits the damage by planning the moves of a whole batch together. It uses optimal transport, the mathematics of
@@ -830,8 +835,8 @@ check_text_gain(text_gain)
 # of the text is left. But a detector that tests only the text misses wrong *references*. When the reference is wrong,
 # the text still describes the target and still helps to find it, so the triplet looks clean.
 #
-# To try your function on real data, take `batch = hard_trainer.data.batch(fixed_batches[0])`, and pass your function
-# `hard_trainer.composer.query`, `batch.reference`, `batch.text` and `hard_trainer.composer.target(batch.target)`.
+# To try your function on real data, take `batch = hard_trainer.data.batch(fixed_batches[0])`. The four arguments are
+# then `hard_trainer.composer.query`, `batch.reference`, `batch.text` and `hard_trainer.composer.target(batch.target)`.
 #
 # </details>
 #

@@ -98,7 +98,8 @@ show(method_figure("GFQ"), "01_overview")
 # Draw two unit vectors $u$ and $v$ in $D$ dimensions. Rotating both vectors does not change their cosine, so we may
 # rotate until $u$ lies along the first axis. The cosine is then simply $v_1$, the first coordinate of $v$. This
 # coordinate is as likely to be negative as positive, so its mean is 0. The $D$ squares $v_1^2, \dots, v_D^2$ add up to
-# 1, and no coordinate is special, so each square has the mean $1/D$. Therefore
+# 1, and no coordinate is special, so each square has the mean $1/D$. Writing $\mathbb{E}$ for the mean and
+# $\mathrm{Var}$ for the variance, we have
 #
 # $$
 # \mathbb{E}[s(u, v)] = 0, \qquad \mathrm{Var}[s(u, v)] = \frac{1}{D} .
@@ -173,7 +174,8 @@ with finding("the cosines average about 0 again"):
 # The queries can fill one cone and the targets another. What similarity should we then expect between a query and a
 # target that have nothing to do with each other? We call this similarity the **chance level**. An unrelated query and
 # target are independent random vectors. For independent numbers, the mean of a product is the product of the means, and
-# the same holds for dot products. So the chance level depends only on the axes of the two cones:
+# the same holds for dot products. So the chance level is the dot product of the mean query and the mean target, which
+# are the axes of the two cones:
 #
 # $$
 # \mathbb{E}[s(F_c, F_t)] = \mathbb{E}[F_c] \cdot \mathbb{E}[F_t] .
@@ -286,9 +288,9 @@ for made_up in (-0.3, 0.1):
 # triplets that it calls clean. Remember that the partition is only a guess: GFQ can keep a wrong triplet, and it can
 # call a clean triplet noisy.
 #
-# The partition has one setting, $\omega$, which controls how strict GFQ is. As far as we can tell from our sources,
-# which we list below, the paper keeps a triplet when $\mathcal{F}_i \ge \omega$, with
-# $\omega = 0.5$. But our fidelity never exceeds 0.25, so this rule, read literally, would keep nothing. There are two
+# The partition has one setting, $\omega$, which controls how strict GFQ is. The paper seems to keep a triplet when
+# $\mathcal{F}_i \ge \omega$, with $\omega = 0.5$. (We say "seems" because we know the paper only from the sources that
+# we list below.) But our fidelity never exceeds 0.25, so this rule, read literally, would keep nothing. There are two
 # sensible ways to read it:
 #
 # - The **share rule** treats $\omega$ as a share of the batch. It calls the $\lfloor \omega B \rfloor$ triplets with
@@ -354,8 +356,8 @@ show(
 # ### Where our sources disagree about GFQ
 #
 # We have not seen the paper's full text. We worked from a *summary* of the paper, from the paper's tables and its
-# *figure* of the whole method, from a public reading *note* that restates its equations, and from the authors' code.
-# These sources describe GFQ differently in three places.
+# *figure* of the whole method, and from the authors' code. We also used a public *note*, in which another reader
+# restates the paper's equations. These sources describe GFQ differently in three places.
 #
 # | | the figure, the summary and the note | the authors' code | this course |
 # | --- | --- | --- | --- |
@@ -363,16 +365,18 @@ show(
 # | fidelity | $x^2(1 - x^2)$ in the figure, $x^2(x - 1)$ in the note | $x^2(1 - x^2)$, where $x$ is first divided by the largest $x$ in the batch | the figure's formula, held at its peak |
 # | $\omega$ | a threshold of 0.5 on $\mathcal{F}$ | a share of the batch | the share rule; `partition="threshold"` selects the threshold rule |
 #
-# The two boundaries estimate the same quantity, and the authors' code just uses more samples.
+# The paper's boundary and the boundary in the authors' code estimate the same quantity. The code just uses more
+# samples.
 #
 # For fidelity we follow the paper's figure. The summary gives a fidelity of 0.249 for a clean example, which is just
-# under the peak of the figure's formula (the dashed curve). The note's formula (the dotted curve) is never positive, so
-# it could not give that value.
+# under the peak of $x^2(1 - x^2)$, the dashed curve in our plot above. The note's formula, the dotted curve, is never
+# positive, so it could not give that value.
 #
 # The authors' code first divides every height $x$ by the largest height in the batch. This has a side effect: the best
 # triplet of each batch lands at $x = 1$, where fidelity is 0. We measure the cost of this in section 5.
 #
-# The full text may well settle these points, and the disagreement about $\omega$ may come from our own reading.
+# The paper's full text may well settle these points. In particular, we may have misunderstood how the paper uses
+# $\omega$.
 #
 # ## 3. The boundary of a trained model
 #
@@ -425,9 +429,9 @@ with finding("the chance level lies well below zero"):
 # %% [markdown]
 # The queries and the targets do form cones. These are not the backbone's cones, because our composer begins by
 # subtracting the mean from its input features. Training has produced new cones: unrelated queries resemble each other,
-# and so do unrelated targets. The blue histogram shows the similarity between a query and an unrelated target. The two
-# cones point away from each other, so the chance level lies well *below* zero. For this model, the similarity of 0.2
-# from our opening question is far above chance.
+# and so do unrelated targets. (Their histograms, grey and amber, lie to the right of 0.) The blue histogram shows the
+# similarity between a query and an unrelated target. The two cones point away from each other, so the chance level lies
+# well *below* zero. For this model, the similarity of 0.2 from our opening question is far above chance.
 #
 # A contrastive loss does nothing to keep the chance level at zero. The loss applies a softmax to each row of $S$, and a
 # softmax does not change when we add a constant to the whole row. So all the similarities can drift up or down together
@@ -482,7 +486,9 @@ def retention(kept, clean=clean):
 
 
 # %% [markdown]
-# We now try each of the four samplers with five values of $K$, under both rules.
+# We now try each of the four samplers with five values of $K$, under both rules. We name each boundary after its
+# sampler: the *Gaussian boundary* comes from Gaussian noise images, and the *empirical boundary* from real images that
+# are paired at random.
 
 # %% tags=["nbval-ignore-output"]
 random_triplets = {sampler: embed_random_triplets(model, sampler) for sampler in (*gfq.NOISE_SAMPLERS, "empirical")}
@@ -527,7 +533,7 @@ with finding("only the empirical boundary measures the chance level"):
     assert abs(study["boundary"]["empirical", 4] - Fc.mean(0) @ Ft.mean(0)) < 0.04
 with finding("Noise images give a higher boundary"):
     assert level > study["boundary"]["empirical", 4] + 0.05
-with finding("Under the share rule, neither choice makes a difference"):
+with finding("Under the share rule, neither the sampler nor the number of samples makes a difference"):
     assert study["share purity"].max() - study["share purity"].min() < 0.03
 with finding("the higher boundary of the noise images gives more purity and less retention"):
     gaussian, empirical = study.loc["gaussian", 4], study.loc["empirical", 4]
@@ -539,13 +545,13 @@ with finding("also raises the purity a little"):
 # %% [markdown]
 # **The boundary itself (top left).** The boundary is a mean of $K$ samples, so its standard deviation shrinks as
 # $1/\sqrt{K}$: four samples have half the standard deviation of one. The three kinds of noise image give nearly the
-# same boundary. The empirical boundary varies somewhat more from draw to draw, which is the paper's objection to it.
-# However, only the empirical boundary measures the chance level, the centre of the blue histogram in the previous
-# figure. Noise images give a *higher* boundary, and section 6 finds out why.
+# same boundary. The empirical boundary varies somewhat more from draw to draw, and the paper objects to the empirical
+# sampler for that reason. However, only the empirical boundary measures the chance level, the centre of the blue
+# histogram in the previous figure. Noise images give a *higher* boundary, and section 6 finds out why.
 #
-# **The share rule (top right).** Under the share rule, neither choice makes a difference: the purity is about the same
-# for every sampler and every $K$. We predicted this in section 2: the share rule keeps the half with the highest
-# similarities, wherever the boundary lies.
+# **The share rule (top right).** Under the share rule, neither the sampler nor the number of samples makes a
+# difference: the purity is about the same in every case. We predicted this in section 2: the share rule keeps the half
+# with the highest similarities, wherever the boundary lies.
 #
 # **The threshold rule (bottom row).** Here the sampler does matter: the higher boundary of the noise images gives more
 # purity and less retention. A larger $K$ also raises the purity a little. All of these results are from one seed.
@@ -604,9 +610,9 @@ with finding("most of these triplets stay above the boundary"):
 # (the share rule, $\omega = 0.5$ and the Gaussian boundary). The slider starts at $\omega = 0.35$, so some triplets
 # have a ring already, and a few of them are shown beneath the plot. Try these two experiments:
 #
-# 1. Set $\omega$ to 0.5, and raise the boundary step by step. Nothing changes until the boundary passes the batch's
-#    median similarity. After that, more than half of the triplets tie at a fidelity of 0, and the share rule has to
-#    choose among them at random.
+# 1. Set $\omega$ to 0.5, so that the rings disappear. Then raise the boundary step by step. No triplet changes sides
+#    until the boundary passes the batch's median similarity. After that, more than half of the triplets tie at a
+#    fidelity of 0, and the share rule has to choose among them at random.
 # 2. Switch to the threshold rule, and move the boundary again. Now even a small move changes the partition.
 
 # %%
@@ -641,7 +647,9 @@ explore(
 #
 # But how small is small? The standard answer lets the data decide. We assume that the losses come from a **mixture of
 # two Gaussians**: a Gaussian with a low mean for the clean triplets, and a Gaussian with a high mean for the wrong
-# ones. Gaussian $k$ has a mean $\mu_k$, a variance $v_k$, and a weight $\pi_k$, which is the share of the triplets that
+# ones. (These have nothing to do with GFQ's Gaussian sampler.)
+#
+# Gaussian $k$ has a mean $\mu_k$, a variance $v_k$, and a weight $\pi_k$, which is the share of the triplets that
 # belong to it. Write $\mathcal{N}(\ell; \mu, v)$ for a Gaussian's density at the loss $\ell$. Bayes' rule then gives
 # the probability $w_i$ that triplet $i$ belongs to the low Gaussian:
 #
@@ -685,9 +693,11 @@ print(f"The mixture keeps {(clean_probability(toy_losses) > 0.5).sum()} of the {
 #
 # For each kind of noise we train two models: a ConeSep model and a *small-loss model*. The small-loss model also starts
 # with a warm-up. After that, we fit the mixture to its losses at the start of every epoch, and train it only on the
-# triplets that the mixture keeps. The main loss of both models is the same: a noise-tolerant version of the contrastive
-# loss, which comes from an earlier method called RCL. That loss pushes a query away from the *other* targets of the
-# batch, instead of pulling it towards its labelled target. Lesson 02 derives it; the details do not matter here.
+# triplets that the mixture keeps.
+#
+# Both models have the same main loss, the *robust loss* that you met in the tour. It comes from an earlier method
+# called RCL, and it pushes a query away from the *other* targets of the batch, instead of pulling it towards its
+# labelled target. Lesson 02 derives it; the details do not matter here.
 #
 # A smaller set is easier to keep pure, so a fair comparison must also look at how many triplets each method keeps. We
 # therefore add a control, the *lowest-loss half*: the half of each batch that has the lowest losses under the
@@ -774,8 +784,8 @@ with finding("its purity comes close to GFQ's"):
 # ### The wrong triplets that GFQ keeps
 #
 # Neither method is safe from hard noise, because two similar images can make $S_{ii}$ large whatever the text says. Let
-# us look at the six wrong triplets with the highest similarity under hard noise. Each is shown beneath the text that it
-# had before we corrupted it.
+# us look at the six wrong triplets with the highest similarity under hard noise. The line above each triplet gives its
+# original, correct text.
 
 # %%
 survivors = kept["hard"]["GFQ, share"] & ~truth["hard"]
@@ -892,7 +902,7 @@ with finding("the purity is little above the 0.5 of a random choice"):
     assert early["gaussian purity"] < 0.58
 with finding("With the empirical boundary, the very same similarities give a purer set"):
     assert early["empirical purity"] > early["gaussian purity"] + 0.03
-with finding("both boundaries sink below nearly all of the clean triplets"):
+with finding("both boundaries lie below nearly all of the clean triplets"):
     assert (warmed_up["gaussian silenced"] < 0.15).all()
     assert (history["gaussian boundary"] > history["empirical boundary"]).all()
 with finding("the two samplers give the same purity"):
@@ -908,9 +918,9 @@ with finding("the two samplers give the same purity"):
 # (on this one seed). So the similarities did hold useful information, and the Gaussian boundary erased it.
 #
 # The failure is temporary. In the rest of the warm-up, the similarities of the clean triplets (the green band) rise
-# faster than the boundaries do. So, in relative terms, both boundaries sink below nearly all of the clean triplets.
-# Once unlearning starts, the boundaries themselves fall steeply. From the end of the warm-up onwards, the two samplers
-# give the same purity.
+# faster than the boundaries do. By the end of the warm-up, both boundaries lie below nearly all of the clean triplets.
+# Once unlearning starts, the band and the boundaries all fall, but the band stays on top. From the end of the warm-up
+# onwards, the two samplers give the same purity.
 #
 # ### Why noise images score so high
 #
@@ -958,22 +968,27 @@ with finding("When the two images really look different, the similarity drops"):
 #
 # The table shows the consequence. Two different noise images score about the same as one noise image used twice. After
 # one epoch they also score about the same as one garment used twice. In other words, they get the similarity of two
-# identical images, which is more than most clean triplets score. When the two images really look different, the
-# similarity drops, as the last two rows show.
+# identical images, which is more than most clean triplets score at that stage. (The number looks small, but so are all
+# the similarities after one epoch.)
+#
+# When the two images really look different, the similarity drops, as the last two rows show. The second column is for
+# the end of training. Two noise images then no longer score like one garment used twice, but they still score above
+# both of the last two rows.
 #
 # So **a Gaussian random triplet is a pair of look-alike images with an irrelevant text, just like hard noise**. This
 # explains why the boundary in section 3 lay above the chance level. The same holds for uniform and Laplace noise
 # images.
 #
-# A high boundary can be useful. A triplet earns some similarity just because its two images look alike, and subtracting
-# a high boundary takes part of that away. But the boundary fails while the model still relies more on likeness than on
-# the text. The two images of a clean triplet *differ*, whereas two noise images look the same. So such a model gives
-# the random triplet a higher similarity than the clean triplet.
+# A high boundary can be useful under the threshold rule, where it raised the purity in section 3. A triplet earns some
+# similarity just because its two images look alike, and subtracting a high boundary takes part of that away. But the
+# boundary fails while the model still relies more on likeness than on the text. The two images of a clean triplet
+# *differ*, whereas two noise images look the same. So such a model gives the random triplet a higher similarity than
+# the clean triplet.
 #
 # ### What to do when GFQ chooses at random
 #
-# In our run, the three epochs of warm-up outlast this early stage. With `warmup_epochs=1`, GFQ would start in the
-# middle of it, and with another dataset or backbone the stage may last longer.
+# In our run, the three epochs of warm-up outlast this early stage. With `warmup_epochs=1`, GFQ would start while the
+# boundary is still too high. With another dataset or backbone, the early stage may last longer.
 #
 # The symptom is easy to check. If more than a share $\omega$ of the fidelities are 0, then the partition is partly
 # random. In that case, lengthen the warm-up, or try `sampler="empirical"`. When a training run ends with nearly all
@@ -1071,9 +1086,9 @@ check_threshold_cut(threshold_cut)
 #     return level + math.sqrt((1 - math.sqrt(1 - 4 * needed)) / 2)
 # ```
 #
-# Write $y = x^2$, and let $\mathcal{F}_{\max}$ be the fidelity of the best triplet. The cut lies where
-# $y(1 - y) = \omega \mathcal{F}_{\max}$. This is a quadratic equation in $y$, and we want the smaller root, which is on
-# the rising side of the curve.
+# Write $y = x^2$, and let $\mathcal{F}_{\max}$ be the fidelity of the best triplet. We call the lowest similarity that
+# the rule keeps the *cut*. The cut lies where $y(1 - y) = \omega \mathcal{F}_{\max}$. This is a quadratic equation in
+# $y$, and we want the smaller root, which is on the rising side of the curve.
 #
 # For small $x$, fidelity is about $x^2$. The cut's height above the boundary is then $\sqrt{\omega}$ times the best
 # triplet's height. So a single triplet with an unusually high similarity raises the cut for its whole batch.

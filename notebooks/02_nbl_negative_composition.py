@@ -49,7 +49,8 @@
 #   MiniLM. The **composer** is the small network that we train on those features. It turns the reference and the text
 #   into a unit vector $F_c$, the query, and it turns the target into a unit vector $F_t$.
 # - We write $s$ for the cosine similarity. In a batch of $B = 128$ triplets, $S_{ij} = s(F_{c,i}, F_{t,j})$, so the
-#   labelled pairs lie on the diagonal of $S$.
+#   diagonal of $S$ compares each query with its **labelled target**: the image that its triplet names as the answer,
+#   rightly or wrongly.
 # - ConeSep's first module, Geometric Fidelity Quantization (GFQ), guesses which triplets of each batch are wrong.
 #
 # The diagram below shows where NBL stands in ConeSep.
@@ -135,9 +136,10 @@ assert_close(robust_by_row(example).mean(), nbl.robust_loss(example, tau))
 # The inputs of a softmax are called *logits*, and the logit of triplet $i$'s labelled target is $S_{ii}/\tau$. We ask
 # how fast the loss of row $i$ falls when this logit rises, and call the answer the **pull** on the triplet. In other
 # words, the pull is minus the derivative of the row's loss with respect to that logit. The larger the pull, the harder
-# a gradient step draws the query and its labelled target together. For a softmax, the derivative of $p_{ii}$ with
-# respect to that logit is $p_{ii}(1 - p_{ii})$, and the derivative of every other $p_{ij}$ is $-p_{ii} p_{ij}$. The
-# chain rule then gives
+# a gradient step draws the query and its labelled target together.
+#
+# To compute the pull, we need two facts about the softmax. The derivative of $p_{ii}$ with respect to that logit is
+# $p_{ii}(1 - p_{ii})$, and the derivative of every other $p_{ij}$ is $-p_{ii} p_{ij}$. The chain rule then gives
 #
 # $$
 # \text{pull}_{\text{InfoNCE}} = 1 - p_{ii}, \qquad \text{pull}_{\text{robust}} = p_{ii} \sum_{j \ne i} \frac{p_{ij}}{1 - p_{ij}}
@@ -214,12 +216,13 @@ with finding("gets several times the pull of a triplet with a wrong target"):
 # %% [markdown]
 # The left panel draws the two formulas, and the right panel shows the mean pull on each kind of real triplet, from
 # one seed. InfoNCE pulls harder on wrong triplets than on clean ones. The robust loss does the reverse, although it
-# makes no attempt to find out which triplets are wrong.
+# makes no attempt to find out which triplets are wrong. The two lines above the figure give the totals: the share of
+# each loss's pull that is wasted on wrong triplets.
 #
 # The robust loss has two weaknesses. First, it also ignores a clean triplet that the model finds difficult, because
-# that triplet has a small $p_{ii}$ too. Second, it still teaches a wrong triplet that the model finds plausible. A
-# triplet with a wrong text or a wrong reference gets several times the pull of a triplet with a wrong target, because
-# one part of its query still fits the target. So the robust loss alone is not enough.
+# that triplet has a small $p_{ii}$ too. Second, it still teaches a wrong triplet that the model finds plausible. Under
+# the robust loss, a triplet with a wrong text or a wrong reference gets several times the pull of a triplet with a
+# wrong target, because one part of its query still fits the target. So the robust loss alone is not enough.
 #
 # ## 2. Why we do not simply correct the wrong triplets
 #
@@ -269,7 +272,7 @@ show(nbl_plots.guess_figure(outcomes, short_setting), "02_guessed_labels")
 # Checks on the text below
 with finding("In both cases, only a minority of the guesses fit the query"):
     assert all(outcome["fits the query"] < 0.3 for outcome in outcomes.values())
-with finding("the model often picks the same wrong target again"):
+with finding("a sizeable minority of the guesses pick the same wrong target again"):
     easy_repeats, hard_repeats = (outcome["the same wrong target"] for outcome in outcomes.values())
     assert easy_repeats < 0.04 and hard_repeats > 0.1
 
@@ -278,11 +281,13 @@ with finding("the model often picks the same wrong target again"):
 # class is always among the classifier's outputs. In retrieval, a batch of 128 images may not contain any answer to the
 # query.
 #
-# Hard noise adds a second problem. The labelled target looks so much like the reference that the model often picks the
-# same wrong target again (the middle pair of bars, from one seed). We call that target wrong because it does not fit
-# the corrupted text. Such repeats are a minority of the guesses, but they are far more common than in the first case.
-# The "correction" then teaches the same mistake with more confidence. Even a perfect search would not restore such a
-# triplet. The wrong part is the text, and the search for a new target starts from that wrong text.
+# Hard noise adds a second problem. The labelled target looks so much like the reference that a sizeable minority of the
+# guesses pick the same wrong target again. (We call that target wrong because it does not fit the corrupted text.) The
+# middle pair of bars, from one seed, shows that such repeats are far more common under hard noise than in the first
+# case. The "correction" then teaches the same mistake with more confidence.
+#
+# Even a guess that fits would not bring back the original triplet. Under hard noise the wrong part is the text, and a
+# pseudo-label replaces only the target.
 #
 # So instead of correcting a wrong triplet, we would like to *unlearn* it, by moving its query away from its target. But
 # in which direction should the query move? Our vectors have $D = 128$ dimensions, so almost every direction leads away
@@ -299,7 +304,8 @@ with finding("the model often picks the same wrong target again"):
 # is the anchor. The paper calls it the *diagonal negative composition*, but we will not need that name.
 #
 # So far, nothing makes $F_{neg}$ the opposite of anything. NBL trains it with two losses. The *inter* loss compares the
-# anchor with the batch's targets, and the *intra* loss compares the anchor with its own query.
+# anchor with the batch's targets, and the *intra* loss compares the anchor with its own query. They are therefore also
+# called the *target-oriented* and the *query-oriented* loss.
 #
 # ### The target-oriented loss, L_inter
 #
@@ -325,7 +331,8 @@ assert_close(inter_by_hand(example), nbl.inter_loss(example, tau))
 #
 # The second loss sets the angle between the anchor and its query. You might expect the opposite of $F_c$ to be $-F_c$.
 # But $-F_c$ differs from the query in every respect, including the kind of garment, whereas the anchor should oppose
-# only the change that the text asks for. So NBL asks for a right angle instead, which is a cosine of 0.
+# only the change that the text asks for. So NBL asks for a right angle instead, which is a cosine of 0. A right angle
+# lies halfway between a copy of the query and its exact opposite.
 #
 # Write $c_i = s(F_{c,i}, F_{neg,i})$ for the cosine between a query and its anchor, and $[x]_+ = \max(x, 0)$. The loss
 # is zero while $c_i$ stays in a narrow band from $\alpha_1$ to $\alpha_2$, and it grows linearly outside that band. We
@@ -428,7 +435,8 @@ with finding("scores more than 5 points below the model with neither"):
 # %% [markdown]
 # Each column of the figure is one model. The top row shows the cosine between the anchor and its query. The bottom row
 # shows the cosine between the anchor and its own target (blue) or an unrelated target (grey). When we say that the
-# anchor is "close to" the targets, we mean only that both of these histograms lie clearly above 0.
+# anchor is "close to" the targets, we mean only that both of these histograms lie clearly above 0. When the grey
+# histogram lies around 0, we say that the anchor is "far from" most targets.
 #
 # - With **neither** loss, the anchor is nearly a copy of the query, because the two share everything except the prompt.
 # - With $L_{\text{intra}}$ **alone**, the anchor is at a right angle to the query, but it is far from most targets.
@@ -443,9 +451,11 @@ with finding("scores more than 5 points below the model with neither"):
 # way to a low loss is to put the anchor in the middle of all the targets, and to accept the penalty from that one term.
 #
 # Training the anchor also has a cost. On this one seed, the model with both losses scores more than 5 points below the
-# model with neither. The gap can be several times that large, so look at the exact differences, which are printed above
-# the figure. We should not judge the method by this, because nothing makes use of the anchor during the warm-up. In
-# complete training runs of a far larger model, the paper finds that removing either loss lowers the score.
+# model with neither. Five points is only a lower bound: the exact differences are printed above the figure.
+#
+# We should not judge the method by these scores, because all four models stopped at the end of the warm-up. They have
+# paid the cost of learning the anchors, but ConeSep puts the anchors to use only after the warm-up. In complete
+# training runs of a far larger model, the paper finds that removing either loss lowers the score.
 #
 # ## 5. Is the anchor orthogonal to the query?
 #
@@ -455,10 +465,13 @@ with finding("scores more than 5 points below the model with neither"):
 # here; lessons [03](03_sinkhorn.ipynb) and [04](04_train.ipynb) derive it.
 #
 # As evidence that NBL works, the paper shows a histogram of the cosine $s(F_c, F_{neg})$, which is concentrated at 0.
-# We will draw the same histogram. But a cosine of 0 can have a trivial cause. Suppose that every query were $z + a$ and
-# its anchor $z + b$, where $z$ changes from query to query, and $a$ and $b$ are large constant offsets. The offsets
-# would then decide the directions. If $a$ and $b$ were orthogonal, the query and its anchor would be nearly orthogonal
-# as well, although both carry exactly the same information, $z$.
+# We will draw the same histogram. But a cosine of 0 can have a trivial cause.
+#
+# Suppose that a small vector $z$ holds everything that the composer knows about a query. Suppose also that the composer
+# outputs $z + a$ as the query and $z + b$ as the anchor. Here $a$ and $b$ are large offsets, which are the same for all
+# queries. Every query would then point roughly along $a$, and every anchor roughly along $b$. If $a$ and $b$ were
+# orthogonal, the query and its anchor would be nearly orthogonal as well, although both carry exactly the same
+# information, $z$.
 #
 # So we add a control that removes any constant offsets. We subtract the mean of all queries from every $F_c$, subtract
 # the mean of all anchors from every $F_{neg}$, and compute the cosine again.
@@ -494,8 +507,8 @@ with finding("the query and its anchor point in much the same direction"):
 # %% [markdown]
 # Look first at the black histograms. At the end of the warm-up (left), the cosines form a single peak near 0, as in the
 # paper, although most of them lie outside our narrow band, the grey strip. By the last epoch (right), the peak has
-# moved a little to the right, because the unlearning loss draws some queries and anchors together. The move is wider
-# than the band, but the two vectors are still not far from a right angle.
+# moved a little to the right, because the unlearning loss draws some queries and anchors together. The peak now lies to
+# the right of the band, but the two vectors are still not far from a right angle.
 #
 # The control, in amber, changes how we should read this result. Once we subtract the means, the query and its anchor
 # point in much the same direction. To a first approximation, our $F_{neg}$ is just $F_c$, rescaled and shifted by a
@@ -591,7 +604,8 @@ with finding("the anchor learns to obey the text at the same time as the query d
 # %% [markdown]
 # The left panel shows the three shares after training. The paper's claim has two halves: the anchor should keep the
 # reference's appearance, and it should go against the text. The first half holds for our model: the anchor keeps the
-# attributes that the text does not name, far more often than random images do.
+# attributes that the text does not name, far more often than random images do. The query keeps them about as often,
+# though, so this is nothing special to the anchor.
 #
 # The second half does not hold. On this one seed, the anchor does lean in the direction that the paper describes: it
 # obeys the text a little less often than the query does, and it stays with the old value a little more often. But most
@@ -644,9 +658,9 @@ explore(
 # %% [markdown]
 # ## 7. Where our sources disagree about NBL
 #
-# We have not seen the paper's full text. We worked from a summary of the paper, its framework figure and tables, a
-# public reading note that restates its equations, and the authors' code. These sources describe NBL differently in four
-# places.
+# We have not seen the paper's full text. We worked from a summary of the paper, its tables, its figure of the whole
+# method (the *framework figure*), and the authors' code. We also used a public note, in which another reader restates
+# the paper's equations. These sources describe NBL differently in four places.
 #
 # | | the paper, as far as we can tell | the authors' code | this course |
 # | --- | --- | --- | --- |
@@ -670,7 +684,8 @@ explore(
 #
 # The authors' code does something else again. To compute the cosine of two unit vectors, we multiply them coordinate by
 # coordinate and add up the $D$ products. Their code applies its band to each product before the sum, and that band lies
-# just below zero. The sum of $D$ such products is clearly negative, so their code aims at an obtuse angle.
+# just below zero. If all $D$ products lie in that band, they add up to a cosine well below zero. So their code aims at
+# an angle of more than 90°.
 #
 # **The softmax in** $L_{\text{inter}}$. In section 4, the 127 terms for the other targets outweighed the single term
 # for the anchor's own target. The softmax in the authors' code changes this balance. A softmax does not change when its
@@ -696,8 +711,9 @@ assert_close(robust_by_row(example)[kept].mean(), nbl.robust_loss(example, tau, 
 
 # %% [markdown]
 # When all similarities are equal, the version in the authors' code spends half of its gradient on moving the anchor
-# away from its own target. That is exactly the push that our anchor ignored in section 4. So the results of section 6
-# describe only our reading of the paper, on our small model.
+# away from its own target. In our version that push is one term in 128, and section 4 showed that the other 127 terms
+# outweigh it. The authors' anchor may therefore behave differently from ours. The results of section 6 describe only
+# our reading of the paper, on our small model.
 #
 # ## Exercises
 #
@@ -706,10 +722,10 @@ assert_close(robust_by_row(example)[kept].mean(), nbl.robust_loss(example, tau, 
 #
 # ### Exercise 1 (easy): take the band from the batch
 #
-# The paper takes the band of $L_{\text{intra}}$ from the batch: $\alpha_1$ is the mean similarity of the non-matching
-# pairs, and $\alpha_2$ is the mean similarity of the matching pairs. Given the matrix $S$ as `similarity`, of shape
-# `[B, B]`, return the tuple $(\alpha_1, \alpha_2)$. Once the model has learned, does this band still force a right
-# angle between the query and its anchor?
+# In one of the two accounts of section 7, the paper takes the band of $L_{\text{intra}}$ from the batch: $\alpha_1$ is
+# the mean similarity of the non-matching pairs, and $\alpha_2$ is the mean similarity of the matching pairs. Given the
+# matrix $S$ as `similarity`, of shape `[B, B]`, return the tuple $(\alpha_1, \alpha_2)$. Once the model has learned,
+# does this band still force a right angle between the query and its anchor?
 
 
 # %%
@@ -814,7 +830,7 @@ check_robust_gradient(robust_gradient)
 # - The robust loss teaches only which images a query does not match. It almost ignores a triplet that the model finds
 #   implausible, and those are the triplets on which InfoNCE pulls hardest.
 # - Replacing a wrong target with the model's own guess seldom gives an image that fits, and under hard noise the guess
-#   often repeats the mistake. ConeSep unlearns wrong triplets instead, and for that it needs an anchor.
+#   can repeat the mistake. ConeSep unlearns wrong triplets instead, and for that it needs an anchor.
 # - $L_{\text{intra}}$ puts the anchor $F_{neg}$ at a right angle to the query $F_c$, in our model largely by adding a
 #   constant offset. $L_{\text{inter}}$ moves the anchor close to the targets, but does not separate it from its own
 #   target.

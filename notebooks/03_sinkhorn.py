@@ -77,9 +77,9 @@ show(method_figure("BTU"), "03_overview")
 #
 # - The thing that is moved, here bread, is called **mass**. There is one unit of mass in total.
 # - A **plan** is a matrix $P$ whose entry $P_{ij} \ge 0$ says how much mass travels along the route from $i$ to $j$.
-# - Row $i$ of the plan must sum to the supply $u_i$, and column $j$ must sum to the demand $v_j$. These required sums
-#   are called the **marginals**. Our marginals will be *uniform*: with $N$ rows and $M$ columns, $u_i = 1/N$ and
-#   $v_j = 1/M$.
+# - Row $i$ of the plan must sum to $u_i$, the *supply* that bakery $i$ bakes. Column $j$ must sum to $v_j$, the
+#   *demand* of café $j$. These required sums are called the **marginals**, and a plan that has them is *valid*. Our
+#   marginals will be *uniform*: if the plan has $N$ rows and $M$ columns, then $u_i = 1/N$ and $v_j = 1/M$.
 #
 # The **optimal transport problem** is to find the cheapest plan that has the required marginals.
 #
@@ -190,8 +190,8 @@ show(plots.bakeries(grid, curves, bakery_plan), "03_bakeries")
 # Why does this help? For any plan that has the required marginals, both brackets are zero, so $\mathcal{L}$ equals the
 # objective. Now fix some prices, and find the matrix that minimises $\mathcal{L}$ *without* any constraint. For most
 # prices, this matrix has the wrong row and column sums. But suppose that we find prices for which its sums are right.
-# The matrix is then a valid plan, and no other valid plan has a lower $\mathcal{L}$. For valid plans $\mathcal{L}$ is
-# the objective, so we have found the optimal plan.
+# The matrix is then a valid plan. It has the lowest $\mathcal{L}$ of all matrices, so it certainly has the lowest
+# $\mathcal{L}$ of all valid plans. For valid plans $\mathcal{L}$ is the objective, so we have found the optimal plan.
 #
 # This leaves us two tasks: to minimise $\mathcal{L}$ for given prices, which we do now, and to find the right prices,
 # which we do in section 4.
@@ -248,8 +248,8 @@ assert_close(ratio, torch.outer(ratio[:, 0], ratio[0] / ratio[0, 0]), rtol=1e-4,
 # are large for cheap routes and tiny for expensive ones. (The paper's appendix calls this matrix $K$.)
 #
 # So the optimal plan is simply $G$, with each row $i$ multiplied by a number $a_i$ and each column $j$ multiplied by a
-# number $b_j$. All three factors are positive, so the condition $P_{ij} \ge 0$ holds automatically. And instead of
-# 32,768 unknowns, we now have to find only the 128 + 256 numbers in $a$ and $b$.
+# number $b_j$. We call these numbers the **scales**. All three factors are positive, so the condition $P_{ij} \ge 0$
+# holds automatically. And instead of 32,768 unknowns, we now have to find only the 128 + 256 numbers in $a$ and $b$.
 #
 # ## 4. Sinkhorn's algorithm: scale the rows and the columns in turn
 #
@@ -359,10 +359,11 @@ with finding("The whole plan is NaN"):
 # infinity. The next step multiplies that infinity by zero and gets NaN, which then spreads to every entry. Using
 # float64 only postpones the problem, since float64 underflows at about $e^{-745}$.
 #
-# The entries of the true plan are ordinary numbers, because each tiny $G_{ij}$ is multiplied by a huge $a_i b_j$. So
-# the remedy is to never compute those factors, and to work with their logarithms instead. This is called working in the
-# **log domain**. Write $f = \log a$ and $g = \log b$, and take the logarithm of both updates. Each division becomes a
-# subtraction, and each matrix-vector product becomes the logarithm of a sum of exponentials:
+# The plan itself would fit in float32 without trouble, because its entries lie between 0 and 1. Only its factors are
+# extreme: each entry is a tiny $G_{ij}$ multiplied by a huge $a_i b_j$. So the remedy is to never compute those
+# factors, and to work with their logarithms instead. This is called working in the **log domain**. Write $f = \log a$
+# and $g = \log b$, and take the logarithm of both updates. Each division becomes a subtraction, and each matrix-vector
+# product becomes the logarithm of a sum of exponentials:
 #
 # $$
 # f_i \leftarrow \log u_i - \log \sum_j e^{g_j - C_{ij} / \varepsilon} , \qquad g_j \leftarrow \log v_j - \log \sum_i e^{f_i - C_{ij} / \varepsilon} , \qquad P_{ij} = e^{f_i - C_{ij} / \varepsilon + g_j} .
@@ -421,9 +422,10 @@ with finding("The log-domain solver works for every"):
 # they are the same algorithm.
 #
 # The log domain is slower, however. It takes the exponential of every entry in every iteration, whereas the kernel
-# solver takes those exponentials only once. The library's `sinkhorn` therefore uses the kernel when $\varepsilon$ is
-# large enough for the range of the costs, and the log domain otherwise. Our comparisons with the library, at
-# $\varepsilon = 0.2$ and at $\varepsilon = 0.005$, have tested both cases.
+# solver takes those exponentials only once. The library's `sinkhorn` therefore first compares $\varepsilon$ with the
+# range of the costs, to see whether the kernel could underflow. If it could, the library works in the log domain, and
+# otherwise it uses the kernel. Our comparisons with the library, at $\varepsilon = 0.2$ and at $\varepsilon = 0.005$,
+# have tested both cases.
 #
 # ## 6. ConeSep's transport problem: targets, anchors and a mask
 #
@@ -527,15 +529,17 @@ with finding("a query's own anchor tends to be cheaper than the other anchors"):
 #
 # In the right half, a query's own anchor tends to be cheaper than the other anchors, for clean and noisy queries alike.
 # This may seem odd for a vector that should be the query's opposite, but the query and its anchor are made from the
-# same reference and the same text. The cost of that route is in fact not far from 1, which means a cosine near 0, or a
-# right angle. The route is cheap only because most other routes cost more than 1. That is enough to attract mass, so we
-# need the mask to keep the clean queries away from their own anchors.
+# same reference and the same text.
+#
+# The route to the own anchor in fact costs somewhat less than 1. That means a small positive cosine, not far from a
+# right angle. The route is cheap only by comparison, because most other routes cost more than 1. But mass goes to the
+# routes that are cheap by comparison, so we need the mask to keep the clean queries away from their own anchors.
 #
 # We have not seen the paper's full text, and [our sources](../docs/paper.md) disagree about $Z$ and the mask. We follow
-# a public reading note, which restates the paper's equations. The paper's figure and the authors' code fill the right
-# half of $Z$ with the cosines between anchors and *targets*. And for a clean query, the authors' code forbids the last
-# column of the matrix, whichever query it is, instead of the column of the query's own anchor. The solver is the same
-# in every case.
+# a public note, in which another reader restates the paper's equations. The paper's figure and the authors' code fill
+# the right half of $Z$ with the cosines between anchors and *targets*. The authors' code also has a different mask. It
+# forbids the same column, the last one, for all the clean queries, whereas we forbid each clean query's own anchor. The
+# solver is the same in every case.
 #
 # ## 7. How many iterations does Sinkhorn's algorithm need?
 #
@@ -545,9 +549,9 @@ with finding("a query's own anchor tends to be cheaper than the other anchors"):
 # First, we have to say what "converges" means. We try two definitions: an error below 1%, and an error below 0.1%.
 #
 # Second, we need a value of $\varepsilon$, which our sources for the paper do not give. This course trains with
-# $\varepsilon = 0.05$ and exactly 20 iterations. The authors' code uses $\varepsilon = 0.03$, on costs that are divided
-# by the largest cost, and allows up to 100 iterations. So we try six values of $\varepsilon$ on each of our eight
-# batches, and count the iterations that they need.
+# $\varepsilon = 0.05$ and exactly 20 iterations. The authors' code first divides all the costs by the largest one. It
+# then uses $\varepsilon = 0.03$, and allows up to 100 iterations. So we try six values of $\varepsilon$ on each of our
+# eight batches, and count the iterations that they need.
 
 # %% tags=["nbval-ignore-output"]
 problems = [problem(*batch) for batch in batches]
@@ -584,14 +588,17 @@ with finding("no batch reaches an error of 1% in 20 iterations"):
 # The left panel shows how the error falls on one batch. The right panel shows how many iterations each $\varepsilon$
 # needs. In both panels, the grey band marks the paper's 10 to 20 iterations.
 #
-# At our $\varepsilon$ of 0.05, the claim holds: every batch reaches an error below 1% within 20 iterations. On the
-# first batch we also compare the plans themselves, and the plan after 20 iterations is within 1% of the fully converged
-# plan. But the number of iterations depends on $\varepsilon$ and on the costs. At $\varepsilon = 0.01$, no batch
-# reaches an error of 1% in 20 iterations, and reaching 0.1% takes longer still.
+# At our $\varepsilon$ of 0.05, the claim holds: every batch reaches an error below 1% within 20 iterations. The
+# stricter limit of 0.1% takes about twice as many iterations, as the printed medians show. On the first batch we also
+# compare the plans themselves. The plan after 20 iterations is within 1% of the fully converged plan: the absolute
+# differences between their entries add up to less than 0.01.
+#
+# But the number of iterations depends on $\varepsilon$ and on the costs. At $\varepsilon = 0.01$, no batch reaches an
+# error of 1% in 20 iterations, and reaching 0.1% takes longer still.
 #
 # The prices from section 3 explain why a small $\varepsilon$ is slow. To balance the plan, the prices have to grow
-# until they are about as large as the differences between the costs. But the algorithm works on the scales, and a scale
-# has only a weak effect on its price. We defined $b_j = e^{-\beta_j / \varepsilon}$, so
+# until they are about as large as the differences between the costs. But the algorithm updates the scales $a$ and $b$,
+# and a large change in a scale is only a small change in its price. We defined $b_j = e^{-\beta_j / \varepsilon}$, so
 # $\beta_j = -\varepsilon \log b_j$. Even an iteration that doubles $b_j$ changes the price by only
 # $\varepsilon \log 2$. The smaller $\varepsilon$ is, the smaller these steps are, and the more of them we need. Working
 # in the log domain prevents NaNs, but it does not reduce the number of iterations.
@@ -634,10 +641,15 @@ explore(
 # \frac{P_{ij}}{u_i} \le \frac{v_j}{u_i} = \frac{1}{2} , \qquad \sum_i \sum_{j \gt B} P_{ij} = B \cdot \frac{1}{2B} = \frac{1}{2} .
 # $$
 #
+# The formula on the left states the first consequence: $P_{ij} / u_i$ is the share of query $i$'s mass that goes to
+# destination $j$. The formula on the right states the second, by adding up the anchors' columns, $j \gt B$.
+#
 # Let us confirm both. We replace the model's partition with partitions of our own, which call between 0% and 100% of
-# the batch noisy, and we add up the mass that the anchors receive. For comparison, we do the same with a softmax over
-# each query's allowed routes. Under this softmax, each query chooses independently of the other queries. The next cell
-# only computes these numbers. We plot them afterwards, in the right panel of the next figure.
+# the batch noisy. For each partition, we add up the mass that the anchors receive.
+#
+# For comparison, we do the same with a softmax over each query's allowed routes. Under this softmax, each query chooses
+# independently of the other queries. The next cell only computes these numbers. We plot them afterwards, in the right
+# panel of the next figure.
 
 
 # %%
@@ -696,9 +708,12 @@ with finding("the softmax sends more mass to the anchors when more of the batch 
 # %% [markdown]
 # **Optimal transport prevents crowding**, which is what we wanted it for. Under the softmax, the busiest destination
 # receives more than twice an even share of the mass (in this batch, from one seed). Under the transport plan, every
-# destination receives exactly an even share. The left panel shows that a clean query still favours its own target, and
-# a noisy query still favours its own anchor. The grey segments may look just as large as the coloured ones. But a
-# coloured segment is the mass of one destination, whereas a grey segment is the total of $B - 1$ destinations.
+# destination receives exactly an even share.
+#
+# Each bar of the left panel shows where the average clean or noisy query sends its mass. Under the transport plan, a
+# clean query still favours its own target, and a noisy query still favours its own anchor. The grey segments may look
+# just as large as the coloured ones. But a coloured segment is the mass of one destination, whereas a grey segment is
+# the total of $B - 1$ destinations.
 #
 # **The fixed column sums also have a drawback.** Every column must be filled, so clean queries have to send a good part
 # of their mass to the anchors of other triplets. Noisy queries do the same, and have less mass left for their own
@@ -820,10 +835,10 @@ check_relaxed_plan(relaxed_plan)
 #     return a[:, None] * kernel * b
 # ```
 #
-# In the derivative of the Lagrangian, the term $\rho \log (c_j / v_j)$ takes the place of the price $\beta_j$. There is
-# also a constant, which we can absorb into $a$. Hence $b_j = (v_j / c_j)^{\rho / \varepsilon}$. Now substitute
-# $c_j = b_j (G^\top a)_j$ and solve for $b_j$. The result is the old update, raised to the power
-# $\rho / (\rho + \varepsilon)$.
+# In the derivative of the Lagrangian, the term $\rho \log (c_j / v_j)$ takes the place of the price $\beta_j$. The
+# derivative also gains the constant $\rho$. This multiplies every entry of the plan by the same factor, which we can
+# count as part of $a$. Hence $b_j = (v_j / c_j)^{\rho / \varepsilon}$. Now substitute $c_j = b_j (G^\top a)_j$ and
+# solve for $b_j$. The result is the old update, raised to the power $\rho / (\rho + \varepsilon)$.
 #
 # At $\rho = 0$ every $b_j$ is 1, and the plan is the softmax. As $\rho$ grows, the power approaches 1, and we get back
 # the plan of Sinkhorn's algorithm. Transport with such penalties is called *unbalanced* optimal transport.

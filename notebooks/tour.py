@@ -68,9 +68,9 @@ show(overview.method_figure(), "tour_method")
 # 1. **Geometric Fidelity Quantization (GFQ)** decides which triplets of a batch to trust.
 # 2. **Negative Boundary Learning (NBL)** learns an **anchor** for each query: a vector that stands for what the query
 #    does *not* ask for.
-# 3. **Boundary-based Targeted Unlearning (BTU)** moves each distrusted query away from its given target and towards its
-#    anchor. It plans these moves for the whole batch at once, by *optimal transport*, which is the mathematics of
-#    moving things at the least total cost.
+# 3. **Boundary-based Targeted Unlearning (BTU)** moves each distrusted query away from the target that its triplet
+#    names, and towards its anchor. It plans these moves for the whole batch at once, by *optimal transport*, which is
+#    the mathematics of moving things at the least total cost.
 
 # %% [markdown] slideshow={"slide_type": "slide"}
 # ## 1. The data
@@ -91,9 +91,11 @@ print(f"{len(dataset.train):,} training triplets, such as {dataset.train[0].toli
 
 # %% [markdown] slideshow={"slide_type": "subslide"}
 # The features come in very different scales, so we standardise each one by its mean and standard deviation over the
-# training set, and then normalise each vector. An image's features are read from four depths of the ResNet, called
-# *stages*, which give 64, 128, 256 and 512 features. We divide by the square root of the stage's size, so that the
-# large stages do not outweigh the small ones. A text's features count as one stage:
+# training set.
+#
+# An image's features come from four depths of the ResNet, called *stages*, which give 64, 128, 256 and 512 features. To
+# give the stages equal weight, we also divide each feature by the square root of its stage's size. (A text's features
+# count as one stage.) Finally, LayerNorm brings all the vectors to the same scale:
 #
 # $$
 # x \leftarrow \mathrm{LayerNorm}\left(\frac{x - \text{mean}}{\text{deviation} \cdot \sqrt{\text{stage size}}}\right)
@@ -122,9 +124,11 @@ texts = standardise(features.texts, training_texts, [384])  # [texts, 384]
 # a real dataset are wrong, so researchers add noise of their own and keep a record of it.
 #
 # Choose a share $\sigma$ of the $N$ triplets at random, and cut them into three groups. Shuffle the references within
-# the first group, the texts within the second and the targets within the third. To shuffle column $c$ of a group, list
-# the group's rows as $i_0, \dots, i_{n-1}$. Each row takes its entry from the row before it, and the first row takes
-# its entry from the last:
+# the first group, the texts within the second and the targets within the third.
+#
+# The triplets form a table with three columns. Say that a group has the rows $i_0, \dots, i_{n-1}$, and shuffles column
+# $c$. Each row takes its entry from the row before it, and the first row takes its entry from the last. This turns the
+# clean table into the noisy one:
 #
 # $$
 # \text{noisy}[i_k, c] = \text{clean}[i_{(k-1) \bmod n}, c]
@@ -162,14 +166,17 @@ show(tour_plots.noise_figure(dataset, triplets), "tour_noise")
 # - $F_t$ is the **target**, made from the target image alone.
 # - $F_c$ is the **composed query**, made from the reference and the text. To search, we rank images by the cosine
 #   $s(F_c, F_t)$, which for unit vectors is the dot product.
-# - $F_{neg}$ is the query's **anchor**. It comes from the same inputs and the same layers as $F_c$. The only difference
-#   is a learned vector, the **prompt**, that is added to the hidden layer. Section 6 says what the anchor is for.
+# - $F_{neg}$ is the query's **anchor**. It comes from the same inputs and the same layers as $F_c$. The composer adds a
+#   learned vector, called a **prompt**, to its hidden layer: one prompt for $F_c$, and another for $F_{neg}$. Section 6
+#   says what the anchor is for.
 
 # %% [markdown] slideshow={"slide_type": "subslide"}
 # Both images pass through the same small network, which turns the reference into $r$ and the target into $y$. A linear
-# layer turns the text into $t$, which we triple so that the model does not begin by ignoring the text. A **gate** then
-# chooses what to keep of the reference ($\odot$ multiplies element by element), and a **shift** adds what is new. There
-# are two prompts. With the first, the output $F$ is $F_c$, and with the second it is $F_{neg}$:
+# layer turns the text into $t$, which we multiply by 3 so that the model does not begin by ignoring the text.
+#
+# Two linear layers, $W_1$ and $W_2$, then compute a gate and a shift. The **gate** chooses what to keep of the
+# reference ($\odot$ multiplies element by element), and the **shift** adds what is new. With the first prompt, the
+# output $F$ is $F_c$, and with the second it is $F_{neg}$:
 #
 # $$
 # [\text{gate}, \text{shift}] = W_2 \, \mathrm{GELU}(W_1 [r, t] + \text{prompt}), \qquad
@@ -224,17 +231,20 @@ def infonce_loss(model, reference, text, target, warming_up):  # InfoNCE makes n
 # %% [markdown]
 # (Ignore the argument `warming_up` for now. Only ConeSep's loss uses it, in section 9.)
 #
-# InfoNCE believes every triplet. Worse, it pulls hardest on the triplets with the smallest $p_{ii}$, which is the
-# probability that the model gives to the triplet's own target. Once the model has learned the task, the triplets with
-# the smallest $p_{ii}$ are the wrong ones. So the model goes on to **memorise** them, one by one.
+# InfoNCE believes every triplet, and pulls every query towards its own target. The model gives that target the
+# probability $p_{ii}$, and the smaller $p_{ii}$ is, the harder the pull. Once the model has learned the task, the
+# triplets with the smallest $p_{ii}$ are the wrong ones. So the model goes on to **memorise** them, one by one.
 
 # %% [markdown] slideshow={"slide_type": "slide"}
 # ## 5. GFQ: which triplets can we trust?
 #
 # A network learns the rule that most examples share before it memorises the exceptions. So early in training, a clean
 # triplet tends to have a high similarity $S_{ii}$, and a wrong triplet a low one. But what counts as low? GFQ measures
-# the similarity that the model gives to nonsense. It makes $K$ random triplets, each from two images of Gaussian noise
-# and one text of the batch. Their mean similarity is the **boundary** $\mathbb{B}$:
+# the similarity that the model gives to nonsense.
+#
+# It makes $K$ random triplets, each from one text of the batch and two images of random Gaussian pixels, like
+# television static. Their mean similarity is the **boundary** $\mathbb{B}$ (not to be confused with the batch size
+# $B$):
 #
 # $$
 # \mathbb{B} = \frac{1}{K} \sum_{k=1}^{K} s(F_{c,k}^{\text{random}}, F_{t,k}^{\text{random}})
@@ -254,8 +264,9 @@ def boundary(model, text):
 
 # %% [markdown] slideshow={"slide_type": "subslide"}
 # Let $x_i$ be the height of a triplet's similarity above the boundary. The triplet's **fidelity** $\mathcal{F}_i$ is a
-# score that grows with this height, and is 0 at the boundary and below. The formula for fidelity peaks at
-# $x = 1/\sqrt{2}$ and then falls. We therefore cap $x$ at that value, so that a closer match never scores less:
+# score that grows with this height, and is 0 at the boundary and below. The formula for $\mathcal{F}_i$, given below,
+# peaks at $x = 1/\sqrt{2}$ and then falls. We therefore cap $x$ at that value, so that a closer match never scores
+# less:
 #
 # $$
 # x_i = \mathrm{clamp}\left(S_{ii} - \mathbb{B},\ 0,\ 1/\sqrt{2}\right), \qquad \mathcal{F}_i = x_i^2 \, (1 - x_i^2)
@@ -308,9 +319,11 @@ print("fidelity:", toy_fidelity.cpu(), " clean:", toy_clean.tolist())
 
 # %% [markdown]
 # GFQ keeps the first two triplets. Note that $\omega$ is a setting, not an estimate: half of each batch is called noisy
-# however much of it is really wrong. GFQ uses the fidelities only to put the triplets in order. Moving the boundary
-# does not change that order, unless the clamp gives several triplets the same fidelity. For example, all the triplets
-# below the boundary tie at 0. We will come back to this batch in section 8.
+# however much of it is really wrong. We will come back to this batch in section 8.
+#
+# GFQ uses the fidelities only to put the triplets in order, and fidelity rises with similarity. So the boundary matters
+# less than you might expect. It changes the order only by making ties: for example, all the triplets below the boundary
+# tie at 0.
 
 # %% [markdown] slideshow={"slide_type": "slide"}
 # ## 6. NBL: a robust loss, and an anchor for each query
@@ -340,9 +353,9 @@ def robust_loss(S):
 # "Away" could be any direction, so NBL learns a definite place for the query to go: its anchor.
 #
 # The **inter loss** is meant to make the anchor retrieve the opposite of what the query retrieves. (Lesson 02 finds
-# that our small model falls well short of this aim.) An anchor should be unlike its own
-# triplet's target, and like all the other targets. The sign $t_{ij}$, which has nothing to do with the text $t$, says
-# which of the two we want:
+# that our small model falls well short of this aim.) The loss pushes each anchor away from its own triplet's target,
+# and pulls it towards all the other targets. The sign $t_{ij}$, which has nothing to do with the text $t$, is −1 for a
+# push and +1 for a pull:
 #
 # $$
 # L_{\text{inter}} = -\frac{1}{B^2} \sum_{i, j} \log \mathrm{sigmoid}\left(\frac{t_{ij} \, s(F_{neg,i}, F_{t,j})}{\tau}\right),
@@ -376,9 +389,10 @@ def intra_loss(Fc, Fneg):
 # %% [markdown] slideshow={"slide_type": "slide"}
 # ## 7. Sinkhorn's algorithm: optimal transport in a few lines
 #
-# BTU needs one tool. Suppose that $n$ sources each hold $1/n$ of some mass, and $m$ destinations must each receive
-# $1/m$ of it. Moving mass from source $i$ to destination $j$ costs $C_{ij}$, and some routes are forbidden. A **plan**
-# $P$ says how much mass takes each route, and **optimal transport** looks for the cheapest plan.
+# BTU needs one tool. Think of a heap of sand, which we call the *mass*. Suppose that $n$ sources each hold $1/n$ of the
+# mass, and $m$ destinations must each receive $1/m$ of it. Moving mass from source $i$ to destination $j$ costs
+# $C_{ij}$, and some routes are forbidden. A **plan** $P$ says how much mass takes each route, and **optimal transport**
+# looks for the cheapest plan.
 #
 # We also reward the plan's entropy, $H(P) = -\sum_{i, j} P_{ij} \log P_{ij}$, with a small weight $\varepsilon$. That
 # spreads the mass over routes of similar cost, and it makes the problem quick to solve:
@@ -415,13 +429,14 @@ def sinkhorn(cost, forbidden, iterations=20):  # both [n, m]
 # %% [markdown] slideshow={"slide_type": "slide"}
 # ## 8. BTU: unlearning the distrusted triplets
 #
-# By the time GFQ distrusts a triplet, the model may have partly learned it. Simply pushing that query and its target
-# apart would also disturb the clean triplets around them. The paper calls this harm **unlearning backlash**. BTU tries to
-# avoid it by giving every query somewhere to go.
+# By the time GFQ distrusts a triplet, the model may have partly learned it. We could simply push that query and its
+# target apart. But all triplets share the same weights, so the push would also disturb the clean triplets nearby. The
+# paper calls this harm **unlearning backlash**. BTU tries to avoid it by giving every query somewhere to go.
 #
 # Each of the $B$ queries has $2B$ possible destinations: the $B$ targets, and then the $B$ anchors. A query's **hard
-# label** picks one destination. A clean query $i$ belongs at its own target, in column $i$. A noisy query belongs at
-# its own anchor, in column $B + i$. The hard labels form a matrix $L$, which is not a loss, despite its letter:
+# label** puts all of its weight on one destination. If GFQ calls query $i$ clean, it belongs at its own target, in
+# column $i$. If GFQ calls it noisy, it belongs at its own anchor, in column $B + i$. The hard labels form a matrix $L$,
+# which is not a loss, despite its letter:
 #
 # $$
 # L_{i,\,i} = 1 \text{ if triplet } i \text{ is clean}, \qquad L_{i,\,B+i} = 1 \text{ if it is noisy}, \qquad L_{ij} = 0 \text{ elsewhere}
@@ -439,8 +454,8 @@ def hard_labels(clean):
 # cheap where the similarity is high. Each query has one forbidden route: a noisy query may not go to its own target,
 # and a clean query may not go to its own anchor.
 #
-# We scale each row of the plan to sum to 1, which gives $\bar P$, and blend it with the hard label into the
-# **soft label** $Y$:
+# We scale each row of the plan to sum to 1, which gives $\bar P$. The **soft label** $Y$ takes a share $\gamma$ from
+# $\bar P$, and the rest from the hard label:
 #
 # $$
 # Z = \left[\, s(F_{c,i}, F_{t,j}) \;\middle|\; s(F_{c,i}, F_{neg,j}) \,\right], \qquad
@@ -461,7 +476,8 @@ def soft_labels(Z, clean):
 # %% [markdown] slideshow={"slide_type": "subslide"}
 # Here are those steps for our made-up batch, with every anchor at a right angle to every query. The four panels show
 # the cost, the scaled plan $\bar P$, the hard labels and the soft labels. Each row is a query, and each column is a
-# destination. A cross marks each route that is forbidden, or closed.
+# destination. Dark means a small value: a cheap route in the first panel, and little weight in the others. A cross
+# marks a forbidden ("closed") route.
 
 # %%
 toy_Z = torch.cat([toy_S, torch.zeros_like(toy_S)], dim=1)  # [4, 8]
@@ -471,9 +487,9 @@ show(btu_plots.labels_figure(toy_Z, toy_forbidden, toy_plan, toy_Y, toy_clean), 
 
 # %% [markdown]
 # Read the soft labels, at the bottom right, row by row. The two clean queries put most of their weight on their own
-# targets. The two noisy queries put none there. The third query resembles the fourth target, and the plan sends part of
-# its weight to that target. A hard label could not do this, because it knows only the query's own target and own
-# anchor.
+# targets. The two noisy queries put none there, and give a large share to their own anchors instead. The third query
+# resembles the fourth target, and the plan sends part of its weight to that target. A hard label could not do this,
+# because it knows only the query's own target and own anchor.
 #
 # Every destination must receive the same mass, and half of the destinations are anchors. So half of the whole plan goes
 # to the anchors, and even the clean queries send some weight there.
@@ -644,8 +660,8 @@ show(tour_plots.recall_figure({"ConeSep": conesep_recalls, "InfoNCE": infonce_re
 
 # %% [markdown]
 # InfoNCE starts faster, but its recall stops rising about halfway through training. ConeSep keeps improving, and ends
-# more than 15 points higher. This is one seed: another `SEED` gives other noise, other starting weights and a somewhat
-# different gap. Section 13 adds error bars.
+# more than 15 points higher. The exact gap is printed above the figure. It is from one seed: another `SEED` gives other
+# noise, other starting weights and a somewhat different gap. Section 13 adds error bars.
 
 # %% jupyter={"source_hidden": true} slideshow={"slide_type": "skip"} tags=["hide-input"]
 # Checks on the findings
@@ -677,8 +693,8 @@ show(tour_plots.similarity_figure(similarities, is_wrong), "tour_similarity")
 
 # %% [markdown]
 # InfoNCE fits the wrong triplets almost as closely as the clean ones: it has memorised them. ConeSep separates the two
-# groups, although nobody told it which triplets were wrong. Its similarities are smaller overall, but that does no
-# harm, because a search depends only on their order.
+# groups, apart from some overlap, although nobody told it which triplets were wrong. Its similarities are smaller
+# overall, but that does no harm, because a search depends only on their order.
 
 # %% jupyter={"source_hidden": true} slideshow={"slide_type": "skip"} tags=["hide-input"]
 # Checks on the findings
@@ -695,9 +711,12 @@ with finding("Its similarities are smaller overall"):
 #
 # One run on one dataset proves little. The course also stores runs of the library's code over several seeds, with a
 # learning rate tuned for each method. These runs report a **score** out of 100, which averages several recalls such as
-# R@5. Each gap below is a difference between two scores, with its 95% confidence interval. If the interval includes 0,
-# we say that the gap is "within noise". Here "noise" means the variation from seed to seed, and not wrong triplets.
+# R@5. So do not expect the same gap as in section 11.
 #
+# Each gap below is a difference between two scores, with its 95% confidence interval. If the interval includes 0, we
+# say that the gap is "within noise". Here "noise" means the variation from seed to seed, and not wrong triplets.
+
+# %% [markdown] slideshow={"slide_type": "subslide"}
 # - **Our result holds up.** On wardrobe at σ = 0.5, ConeSep scores higher than InfoNCE
 #   (+21.4 ± 1.4<!-- lead("conesep", "infonce", "wardrobe", sigma=0.5) -->).
 # - **Distrust has a price.** GFQ calls half of each batch noisy even when nothing is wrong. On clean wardrobe, ConeSep
@@ -735,11 +754,12 @@ show(tour_plots.retrieval_figure(dataset, retrieved, EXAMPLES), "tour_retrieval"
 # %% [markdown] slideshow={"slide_type": "skip"}
 # <details><summary>Solution: what to expect</summary>
 #
-# 1. At σ = 0 there is nothing to distrust, and section 13 gives the price of distrusting anyway. At σ = 0.8, the stored
-#    runs put ConeSep ahead of InfoNCE (+10.8 ± 1.7<!-- lead("conesep", "infonce", "wardrobe", sigma=0.8) -->), but both
-#    suffer. ConeSep's score falls to 42.6<!-- runs("conesep", "wardrobe", sigma=0.8) -->, from
-#    68.5<!-- runs("conesep", "wardrobe", sigma=0.5) --> at σ = 0.5. GFQ always trusts half of the triplets, but now
-#    only a fifth are clean. So most of the triplets that GFQ trusts must be wrong.
+# 1. At σ = 0 the histograms show only clean triplets. There is nothing to distrust, and section 13 gives the price of
+#    distrusting anyway. At σ = 0.8, the stored runs put ConeSep ahead of InfoNCE
+#    (+10.8 ± 1.7<!-- lead("conesep", "infonce", "wardrobe", sigma=0.8) -->), but both suffer. ConeSep's score falls to
+#    42.6<!-- runs("conesep", "wardrobe", sigma=0.8) -->, from 68.5<!-- runs("conesep", "wardrobe", sigma=0.5) --> at
+#    σ = 0.5. GFQ always trusts half of the triplets, but now only a fifth are clean. So most of the triplets that GFQ
+#    trusts must be wrong, and you should expect ConeSep's two groups to overlap more.
 # 2. Most of the gap remains. NBL is still there, and section 13 shows how much its robust loss achieves alone.
 # 3. Half of the triplets are wrong and only a fifth are called noisy, so GFQ must trust at least three in five of the
 #    wrong triplets. BTU pulls those queries towards their wrong targets, so they move right, towards the clean triplets.
@@ -763,5 +783,5 @@ show(tour_plots.retrieval_figure(dataset, retrieved, EXAMPLES), "tour_retrieval"
 # | 13: error bars, controls and other methods | [05](05_benchmark.ipynb) |
 #
 # We did not have the paper's full text. We built the method from a summary of the paper, its diagram of the method, and
-# a public reading note that restates its equations. The authors' code differs from those sources in several places.
-# [The page on the paper](../docs/paper.md) lists each difference, and the choice that we made.
+# another reader's public notes, which restate its equations. The authors' code differs from those sources in several
+# places. [The page on the paper](../docs/paper.md) lists each difference, and the choice that we made.
