@@ -101,8 +101,9 @@ runs = [run, baseline] if baseline else [run]
 # called **features**. The **composer**, which we do train, turns the features of a reference and a text into one
 # vector, the **query**. The composer also gives each image a vector, and a search ranks the images by how close they
 # lie to the query. **Noise** means the wrong triplets. In the default, `mixed` noise, the wrong part may be the
-# reference, the text or the target. On the default dataset, the report also scores a search among only a few images
-# that all resemble the reference. In that search, the text has to tell the model which image is the target.
+# reference, the text or the target. On the default dataset, the columns named Rsubset score a second search, among
+# only a few images that all resemble the reference. Resemblance is then no guide, so the model can find the target
+# only by reading the text.
 
 # %% jupyter={"source_hidden": true} tags=["hide-input", "nbval-ignore-output"]
 # What was run, and the scores
@@ -162,8 +163,8 @@ show_links("parameters", "results", "paper", "glossary")
 # In each of them, we replace one part (the reference, the text or the target) with that part of another triplet. Now
 # and then the new part equals the old one, so the count of wrong triplets can fall just short of that share. We keep
 # a **noise record** of which triplets we changed. We call those triplets *wrong*, and the others *truly clean*. The
-# record is only for measuring: no method sees it, except the `oracle`, a control that shows what perfect knowledge
-# would be worth.
+# record is only for measuring: the methods do not see it. The one exception is the method `oracle`, which exists only
+# to show how well we could do if we knew which triplets were wrong.
 #
 # A frozen, pretrained **backbone** turns each image and each text into features. That is done once, and the features
 # are cached. Wardrobe's default backbone is called `small`, and consists of ResNet-18 for images and MiniLM for
@@ -173,8 +174,8 @@ show_links("parameters", "results", "paper", "glossary")
 # - the query $F_c$, made from the reference and the text;
 # - the target $F_t$, made from the target image;
 # - the query's **anchor** $F_{neg}$ (`negative` in the code), which is made from the same reference and text as the
-#   query, but is trained to lie at right angles to the query. The anchor gives a suspect query somewhere to go other
-#   than its target.
+#   query. The anchor stands for what the query does not ask for, so it is trained to lie at right angles to the
+#   query. It gives a suspect query somewhere to go other than its target.
 #
 # We write $s$ for the cosine of two vectors, and $S_{ij} = s(F_{c,i}, F_{t,j})$. So $S_{ii}$ says how well query $i$
 # matches its own target.
@@ -201,19 +202,19 @@ if has_images:
 # anchor. We say that a query "goes" to a destination when the loss raises the cosine between the two.
 #
 # BTU first needs to know which triplets are suspects. That is the job of **Geometric Fidelity Quantization** (GFQ),
-# from lesson 01. GFQ feeds the model images of random pixels as references and targets, and measures the mean cosine
-# between the resulting queries and targets. That cosine is the **boundary**: the level that a meaningless triplet
-# reaches. A triplet's **fidelity** is 0 while $S_{ii}$ is below the boundary, and rises as $S_{ii}$ passes the
-# boundary. By default, GFQ takes the share $\omega$ of the batch with the lowest fidelity and calls those triplets
-# **noisy**. The other triplets form the **clean set**. This **clean/noisy partition** is only the model's guess, so a
-# triplet that is called noisy may be truly clean.
+# from lesson 01. GFQ makes a few meaningless triplets, each from two images of random pixels and one text of the
+# batch. It measures the mean cosine between their queries and their targets. That cosine is the **boundary**: the
+# level that a meaningless triplet reaches. A triplet's **fidelity** is 0 while $S_{ii}$ is below the boundary, and
+# rises as $S_{ii}$ passes the boundary. By default, GFQ takes the share $\omega$ of the batch with the lowest
+# fidelity and calls those triplets **noisy**. The other triplets form the **clean set**. This **clean/noisy
+# partition** is only the model's guess, so a triplet that is called noisy may be truly clean.
 #
 # Given the partition, BTU takes five steps. We try each step on random vectors, for a batch of $B = 6$ triplets whose
 # last two are called noisy, and check our code against the library's.
 #
 # ### Step 1: the cost of each destination
 #
-# Each query has $2B$ possible destinations: the $B$ targets of the batch, and then its $B$ anchors. The matrix $Z$
+# Each query has $2B$ possible destinations: the batch's $B$ targets, and then the batch's $B$ anchors. The matrix $Z$
 # (`joint` in the code) has one row for each query, and holds the query's cosine with every destination. The cost $C$
 # is 1 minus that cosine. So the closer a destination already is to a query, the cheaper it is for the query to go
 # there.
@@ -312,8 +313,9 @@ assert_close(labels, btu.soft_labels(plan, clean, 0.7))
 # The soft label says where each query should go. We also need to know where the query points now. For that, we divide
 # its row of $Z$ by a temperature $\tau$ and take the softmax. We call the result the query's **preference**. The
 # unlearning loss $L_{ul}$ draws the preference towards the soft label, for clean and noisy queries alike. It uses the
-# KL divergence, which is a cross-entropy minus a constant. The divergence is zero when the preference equals the
-# label, so the pull stops once the query has arrived.
+# Kullback-Leibler (KL) divergence. This is the usual cross-entropy between a label and a prediction, minus a constant
+# that depends only on the label. The divergence is zero when the preference equals the label, so the pull stops once
+# the query has arrived.
 #
 # $$L_{ul} = \frac1B \sum_i \mathrm{KL}\big(Y_i \,\Vert\, \mathrm{softmax}(Z_i / \tau)\big)$$
 
@@ -342,10 +344,12 @@ assert_close(unlearning_loss(joint, labels, 0.07), btu.unlearning_loss(joint, la
 # as it often is for a wrong triplet, this pull is weak.
 #
 # ConeSep adds further terms to $L_{robust}$, in two stages. The first few epochs are the **warm-up**, in which two
-# losses shape the anchors. The query-oriented loss $L_{intra}$, with weight $\zeta$, holds each anchor at right
-# angles to its query. The target-oriented loss $L_{inter}$, with weight $\nu$, asks each anchor to be the reverse of
-# a good query: unlike the target of its own triplet, and like the batch's other targets. After the warm-up, the
-# unlearning loss takes the place of $L_{inter}$, with weight $\kappa$:
+# losses shape the anchors. The intra loss $L_{intra}$, with weight $\zeta$, holds each anchor at right angles to its
+# query. The inter loss $L_{inter}$, with weight $\nu$, pushes each anchor away from its own triplet's target, and
+# towards the batch's other targets. That is the reverse of what we ask of a query. (The settings at the top call
+# these two the *query-oriented* and the *target-oriented* loss.)
+#
+# After the warm-up, the unlearning loss takes the place of $L_{inter}$, with weight $\kappa$:
 #
 # $$\text{loss} = L_{robust} + \zeta L_{intra} + \kappa L_{ul}$$
 #
@@ -453,22 +457,25 @@ report.say({"In this run": report.noise_found(run)})
 # triplet's query all the way to its anchor.
 #
 # The soft label limits the harm in two ways. First, only a share $1 - \gamma$ of the soft label is the hard label.
-# The rest follows what the model already finds similar. So a truly clean triplet that is called noisy, and is
-# therefore barred from its own target, may still lean towards other targets that resemble its own.
+# The rest follows what the model already finds similar. Suppose that a truly clean triplet is called noisy. Its query
+# is barred from its own target, but the plan can still send the query towards other targets that look much the same.
 #
 # Second, the plan puts a cap on confidence. A query holds a mass of $1/B$, but a destination has room for only
 # $1/(2B)$. So a query can send at most half of its mass to any one destination, and no entry of $\bar P$ is above
-# about $1/2$. No entry of $Y$ is then above about $\gamma/2 + (1 - \gamma)$, which is 0.65 at $\gamma = 0.7$. Unless
-# $\gamma$ is 0, $L_{ul}$ never asks for a triplet, right or wrong, to be fitted all the way.
+# $1/2$. No entry of $Y$ is then above $\gamma/2 + (1 - \gamma)$, which is 0.65 at $\gamma = 0.7$. (Both limits are
+# approximate, because we stop Sinkhorn's algorithm after 20 iterations.) So unless $\gamma$ is 0, $L_{ul}$ never asks
+# the model to be certain of a triplet, whether the triplet is right or wrong.
 #
-# The next figure applies BTU's steps to eight training triplets, as the trained model sees them. Each row is one
-# query, and the four with the lowest fidelity are called noisy. A query's own target lies on the diagonal of the left
-# half, and its own anchor on the diagonal of the right half. (The anchors mean something only if the method trained
-# them, as ConeSep does.) In the plan, look at how much of each row's mass has to go to other triplets' columns.
+# The next figure applies BTU's steps to eight training triplets, as the trained model sees them. Its panels show the
+# cost, the scaled plan, the hard label and the soft label. Each row is one query, and the four with the lowest
+# fidelity are called noisy. A query's own target lies on the diagonal of the left half, and its own anchor on the
+# diagonal of the right half. (The anchors mean something only if the method trained them, as ConeSep does.) In the
+# plan, look at how much of each row's mass has to go to other triplets' columns. The title says how much weight the
+# soft label leaves on the hard label's destination. Compare that number with the cap of 0.65.
 #
 # In JupyterLab, move $\gamma$ to 0, and the soft label becomes the hard label. Raise $\varepsilon$, and the plan
 # spreads almost evenly over the open routes, which amounts to ordinary **label smoothing**: taking some weight off
-# the labelled class and sharing it equally among the classes.
+# the labelled answer and sharing it equally among all the possible answers.
 
 # %%
 some = torch.randperm(len(experiment.data), generator=torch.Generator().manual_seed(0))[:8]
@@ -501,9 +508,10 @@ explore(
 # the two ranks. Without a baseline, we take our method's two best and two worst queries. Either way these are
 # extremes, and not typical cases.
 #
-# Each row shows the first five images that our method retrieved, with the labelled target framed in blue. Some
-# datasets are scored in separate parts, and this section then uses the first part. On the fashion benchmark
-# FashionIQ, that part is the dresses.
+# Each row shows a query, and then the first five images that our method retrieved. The labelled target stands apart
+# on the far right, in a blue frame. If it is among the five, it is framed there too. Some datasets are scored one
+# category at a time, and this section then uses the first category. On the fashion benchmark FashionIQ, that category
+# is the dresses.
 
 # %% tags=["nbval-ignore-output"]
 ours, retrieval = run.config.method, experiment.retrieval(run.composer)
@@ -542,9 +550,10 @@ else:
 # first result is not the labelled target counts as a **miss at rank 1**, even if that result is a false negative. The
 # more false negatives there are, the more R@1 understates the model.
 #
-# On wardrobe we can count these misses, because we know every image's category, colour and pattern: an image fits if
-# all three equal the target's. On other datasets we can only recognise exact copies of the target, so the count is a
-# lower bound. If there are such misses, the next cell shows some, with the images that fit framed in amber.
+# The next cell counts the misses whose first result is a false negative. On wardrobe we know every image's category,
+# colour and pattern, so we say that an image fits the query if all three equal the target's. On other datasets we can
+# only recognise exact copies of the target, so the count is a lower bound. If the cell finds any such misses, it
+# shows some, with the images that fit framed in amber.
 
 # %% tags=["nbval-ignore-output"]
 identity = experiment.dataset.images.subjects().tolist()  # equal for images that are known to show the same
@@ -573,15 +582,17 @@ else:
 #
 # $$\kappa L_{ascent} = \frac{\kappa}{B} \sum_{i \text{ noisy}} \log p_{ii}$$
 #
-# The term keeps falling as $p_{ii}$ nears 0, so its push never ends. The paper warns of **unlearning backlash**: the
-# push spreads outwards, and harms clean triplets nearby.
+# This is InfoNCE with its sign reversed, so minimising the term drives $p_{ii}$ down. The term keeps falling as
+# $p_{ii}$ nears 0, so its push never ends. The paper warns of **unlearning backlash**: the push spreads outwards, and
+# harms clean triplets nearby.
 #
 # We test that warning in a small experiment, which is separate from the run above. It always uses wardrobe, the
 # `small` backbone, $\sigma = 0.5$ and one seed, and it is skipped when the run above uses another dataset or
 # backbone.
 #
 # We first warm up a fresh model. We say that the model **remembers** a triplet if the triplet's query ranks its own
-# target in the top 1% of all training targets. We take the triplets that are remembered after the warm-up, and follow
+# target in the top 1% of all training targets. We want the model to remember the clean triplets, whereas a wrong
+# triplet that it remembers has been memorised. We take the triplets that are remembered after the warm-up, and follow
 # three groups of them:
 #
 # - the wrong triplets;
@@ -589,8 +600,9 @@ else:
 # - the 400 truly clean triplets whose queries lie farthest from any wrong triplet's query.
 #
 # Three copies of the model then train for 60 more steps. The first uses $L_{robust}$ alone, the second adds gradient
-# ascent, and the third adds BTU and $L_{intra}$. We give each copy the noise record in place of GFQ's partition. So
-# gradient ascent never pushes on a truly clean triplet directly, and any harm to such a triplet is backlash.
+# ascent, and the third adds BTU and $L_{intra}$. In place of GFQ's guess, we tell each copy which triplets are really
+# wrong. Gradient ascent therefore pushes only on wrong triplets. If a clean triplet is harmed all the same, that harm
+# is backlash.
 #
 # The figure has a panel for each group, which shows the percentage of the group that is still remembered. With
 # perfect unlearning, the curve would fall to 0 in the first panel, and stay at 100 in the other two.
@@ -691,8 +703,9 @@ if demonstrated:
 #   behave differently.
 # - **Gradient ascent starts well.** In the figure, the first ten steps of gradient ascent forget some wrong triplets
 #   at little cost. Its flaw is that nothing tells it when to stop.
-# - **BTU forgets little.** After BTU, the model still remembers most of the wrong triplets. So if BTU helps the score
-#   here, erasing the wrong triplets can hardly be the reason.
+# - **BTU forgets little.** After BTU, the model still remembers most of the wrong triplets. In the first panel, BTU's
+#   curve stays close to the dotted curve, which has no unlearning at all. So any points that BTU adds to the score
+#   can hardly come from erasing the wrong triplets.
 #
 # BTU may instead work through the cap on confidence from section 5, which does not need a good partition. This
 # experiment does not test that idea. Lesson 05 tests it with a control, a version of ConeSep that ignores the
@@ -753,9 +766,9 @@ check_unlearning_gradient(unlearning_gradient)
 # ```
 #
 # The gradient is zero when the preference equals the label. The gradient of $L_{ascent}$ with respect to $S_{ii}$ is
-# proportional to $1 - p_{ii}$. That is near zero only when $p_{ii}$ is near 1, which is the opposite of what
-# unlearning wants. As the triplet is forgotten, $p_{ii}$ falls and the gradient *grows*, so gradient ascent has no
-# place to stop.
+# proportional to $1 - p_{ii}$. This factor is near zero only when $p_{ii}$ is near 1, that is, while the triplet is
+# still fully remembered. As the triplet is forgotten, $p_{ii}$ falls and the gradient *grows*, so gradient ascent has
+# no place to stop.
 #
 # </details>
 #

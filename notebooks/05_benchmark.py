@@ -18,7 +18,8 @@
 # # 05 · The evidence: which of the paper's claims hold?
 #
 # **The question.** The ConeSep paper reports one training run for each number in its tables, and its lead over the nearest
-# rival is about one point. Would that lead survive another random seed, or another pretrained model? Does each part of the method do
+# rival is about one percentage point of recall. Would that lead survive another random seed, or another pretrained model? Does each part
+# of the method do
 # what the paper says it does? In this lesson we repeat the paper's experiments with several seeds. We also add **controls**, which are
 # runs made only to test an explanation.
 #
@@ -123,8 +124,9 @@ show_links("results", "method", "paper", "glossary")
 #
 # A comparison is fair only if both sides were prepared equally well. So each method gets three tries at its learning rate, at
 # each of σ = 0.2, 0.5 and 0.8. For these tries we set aside a part of the training set, train on the rest, and score on the part set
-# aside. These **held-out** triplets are as noisy as the rest. If we chose the learning rate by the evaluation score, every method would
-# be flattered by its luckiest try. Exercise 2 measures by how much.
+# aside. These **held-out** triplets are as noisy as the rest. We never choose a learning rate on the test queries, which give the scores
+# that we report. If we did, we would report each method's luckiest try, and its score would be too high. Exercise 2 measures by how
+# much.
 #
 # ### The paired interval
 #
@@ -162,14 +164,16 @@ def interval(differences):
 #
 # "Noise" in "within noise" is the variation from seed to seed, and has nothing to do with wrong triplets.
 #
-# Some measures run from 0 to 1, and for those the limit of a trivial gap is 0.02. One such measure is the **AUROC**, which says how
+# A score runs from 0 to 100, but some of our other measures run from 0 to 1. For those, we call a gap trivial if it is under 0.02. One
+# such measure is the **AUROC**, which says how
 # well a method finds the wrong triplets. After training, each method ranks the training triplets from most to least trusted. A method
 # with no ranking of its own uses the cosine between each query and its target. Now pick one clean triplet and one wrong triplet at random.
 # The AUROC is the chance that the clean one is the more trusted. Guessing gives 0.5, and a perfect ranking gives 1.
 #
 # Let us write the rule, and apply it to four comparisons at σ = 0.5. Three of them compare ConeSep's score with that of another method:
 # ordinary training (`infonce`), the paper's main rival (`tme`), and ConeSep's main loss used alone (`robust`). The fourth compares ConeSep's
-# AUROC with guessing. `by_seed` looks up a method's stored results, one for each seed.
+# AUROC with guessing. The second and the fourth use hard noise, and the other two use mixed noise. `by_seed` looks up a method's stored
+# results, one for each seed.
 
 
 # %%
@@ -203,7 +207,8 @@ for name, measure, differences in examples:
 # made either method look like the winner. The last line is on Shoes with SigLIP, and shows why we need the word "trivial". The
 # interval excludes 0, but an AUROC of 0.509<!-- runs("conesep", "siglip", measure="auroc", noise="hard") --> is of no use for finding wrong triplets.
 #
-# From here on, each comparison gives its conclusion in words, and then its gap and margin in brackets.
+# From here on, each comparison gives its conclusion in words, and then its gap and margin in brackets. "ConeSep's gap to a method" means
+# ConeSep's score minus that method's, so a positive gap favours ConeSep.
 #
 # ## 2. The main results: ConeSep against its rivals
 #
@@ -213,11 +218,11 @@ for name, measure, differences in examples:
 # | --- | --- |
 # | `infonce` | ordinary contrastive training with the InfoNCE loss, which trusts every triplet |
 # | `sprc` | SPRC: InfoNCE, plus a second query that must find the target without seeing the reference |
-# | `robust` | trains only with the loss $L_{robust}$ of lesson 02, which pushes each query away from the other triplets' targets. All the methods in the later rows use this loss too |
+# | `robust` | trains only with the loss $L_{robust}$ of lesson 02, which pushes each query away from the other triplets' targets. Every method further down this table builds on this loss |
 # | `small_loss` | trains only on the triplets whose loss is small, since those are likely to be clean (lesson 00) |
 # | `tme` | TME: `small_loss`, plus two extra queries. One leaves out the text, and the other leaves out the reference |
-# | `habit` | HABIT: weights each triplet by a measure of how much its query tells us about its target. It also keeps the model's similarities close to those of the previous epoch |
-# | `intent` | INTENT: adds a loss that compares a query's own target with the best-matching other target in the batch |
+# | `habit` | HABIT: gives each triplet a weight, which depends on how closely its query's vector and its target's vector are related (their mutual information). It also keeps the model's similarities close to those of the previous epoch |
+# | `intent` | INTENT: adds a loss that asks each query to prefer its own target to the closest of the batch's other targets |
 # | `conesep` | ConeSep as the paper describes it |
 # | `conesep_release` | ConeSep as the authors' code computes it, as far as our composer allows. Their code differs from the paper's description, and `docs/paper.md` says how |
 # | `conesep_plus` | **this project's own extension**, which lesson 08 builds. We designed it on these two datasets, which gives it an advantage |
@@ -225,7 +230,7 @@ for name, measure, differences in examples:
 # | `oracle` | a control: it is told which triplets are clean, and trains on those alone |
 #
 # SPRC, TME, HABIT and INTENT are the paper's rivals. We adapted them to our composer, so they are not their authors' models.
-# We ran SPRC only with SigLIP.
+# We ran SPRC only with SigLIP, so its line in the figure is empty in the other two settings.
 #
 # The figure has a row for each setting, and a column for each kind and amount of noise. Each tick is one seed, each dot is
 # their mean, and each panel has its own scale.
@@ -239,6 +244,9 @@ half_blind = {name: summary(rows(runs, label=tuple(plans.HALF_BLIND))) for name,
 print(pd.concat(half_blind).to_string())
 
 # %% [markdown]
+# The table gives us a yardstick. On wardrobe at σ = 0.8, for example, the text alone scores 30.1<!-- runs("text_only", "wardrobe", sigma=0.8) -->. A method that scores about the same has
+# gained little from seeing the reference too.
+#
 # ### Does ConeSep protect against noise?
 #
 # We first compare ConeSep with ordinary training, at σ = 0.8. The answer depends on the setting.
@@ -284,8 +292,8 @@ print(pd.concat(half_blind).to_string())
 # - **On Shoes with `small`**, ConeSep is lower than the control on average (−0.8 ± 0.1<!-- lead("conesep", "conesep_random", "shoes", sigma=(0.2, 0.5, 0.8)) -->).
 # - **On Shoes with SigLIP**, the average gap is within noise (−0.2 ± 0.9<!-- lead("conesep", "conesep_random", "siglip", sigma=(0.2, 0.5, 0.8)) -->).
 #
-# Under mixed noise, then, we find no evidence that GFQ's choice adds to the score. That is a surprise, and section 6 asks how
-# unlearning can work when the choice is random.
+# Under mixed noise, then, we find no evidence that GFQ's choice adds to the score. That is a surprise, because the control unlearns
+# clean and wrong triplets alike, and we would expect it to suffer for that. Section 6 asks why it still works.
 #
 # ### What happens on clean data?
 #
@@ -305,11 +313,12 @@ print(pd.concat(half_blind).to_string())
 # lower on Shoes with `small` (−2.4 ± 1.1<!-- lead("conesep", "tme", "shoes", noise="hard") -->),
 # and lower with SigLIP (−3.1 ± 1.4<!-- lead("conesep", "tme", "siglip", noise="hard") -->).
 #
-# Shoes with `small` shows why this noise is hard. A triplet with a wrong text still holds a true pair of very similar images, so
-# its query lands close to its target. GFQ takes that closeness for a sign of a clean triplet. Its AUROC is only
+# Shoes with `small` shows why this noise is hard. When only the text is wrong, the reference and the target still belong together, and
+# they look very alike. So the query lands close to its target. GFQ takes that closeness for a sign of a clean triplet. Its AUROC is only
 # 0.26<!-- runs("conesep", "shoes", measure="auroc", noise="hard") -->, which is under the 0.5 of guessing: GFQ tends to trust the wrong triplets more than the clean ones.
 #
-# In this setting, dropping the wrong triplets does not solve the problem either, because a model can still learn from their true pairs of images.
+# In this setting, even finding every wrong triplet would not solve the problem. The two images of such a triplet still teach the model
+# which shoes resemble each other, and dropping the triplet throws that away.
 # InfoNCE, which keeps the wrong triplets, scores higher than the oracle, which drops them (+4.1 ± 0.6<!-- lead("infonce", "oracle", "shoes", noise="hard") -->).
 #
 # ### Explore the results
@@ -345,13 +354,13 @@ explore(
 #
 # | composer | its query before training | its score before training |
 # | --- | --- | --- |
-# | **our usual one** for SigLIP, which learns only small corrections to its starting query | reference + 3 × text, where each vector has had the mean of its kind (image or text) subtracted | 45.1<!-- runs("infonce", "siglip", study="start", measure="untrained") --> |
+# | **our usual one** for SigLIP, which learns only small corrections to its starting query | reference + 3 × text, after subtracting the mean image vector from the reference and the mean text vector from the text | 45.1<!-- runs("infonce", "siglip", study="start", measure="untrained") --> |
 # | **from the plain sum**: a larger network, free to move far from its start | reference + text | 32.3<!-- runs("infonce, from the plain sum", "siglip", study="start", measure="untrained") --> |
 # | **from scratch**: the network that we use with `small` | random | 5.7<!-- runs("infonce, from scratch", "siglip", study="start", measure="untrained") --> |
 #
 # We also measure memorisation. A wrong triplet counts as **memorised** if, after training, its query ranks its given target first
-# among the targets of a batch. This overstates memorisation, because a triplet with a wrong reference still has a true text. The
-# text alone may find the target, with nothing memorised.
+# among the targets of a batch. This count is somewhat too high. If only the reference is wrong, the text still describes the target. The
+# model may then find the target from the text alone, and we count the triplet although nothing was memorised.
 #
 # In the figure, the four rows that give only a method's name use our usual composer.
 
@@ -381,7 +390,8 @@ show(
 # A likely reason is that ConeSep judges triplets by the model's own similarities, which are worth little in a short run from random weights.
 #
 # **With our usual composer**, even InfoNCE memorises a share of only 0.27<!-- runs("infonce", "siglip", study="start", measure="memorised") -->, so ConeSep has little to prevent.
-# That composer also starts very well. Untrained, it scores higher than the plain-sum composer trained with InfoNCE (+4.9 ± 1.1<!-- runs("infonce", "siglip", study="start", measure="untrained") - runs("infonce, from the plain sum", "siglip", study="start") -->).
+# The usual composer also starts very well. Its score *before* training is higher than the plain-sum composer's score *after* training
+# with InfoNCE (+4.9 ± 1.1<!-- runs("infonce", "siglip", study="start", measure="untrained") - runs("infonce, from the plain sum", "siglip", study="start") -->).
 # The two composers differ in several ways, and this experiment does not say which difference matters.
 #
 # To answer our question: the features alone do not decide how ConeSep fares. On the same features, its gap to InfoNCE changes with the composer.
@@ -407,14 +417,15 @@ print(noisy_runs.groupby("sigma")[list(places)].mean().rename(columns=places).ro
 # This matters because GFQ ranks triplets by their **fidelity**, which measures how far their similarity exceeds the boundary.
 # Every triplet under the boundary has the same fidelity, 0, so GFQ cannot rank those triplets. Here they
 # are a share of 0.75<!-- runs("conesep", "siglip", measure="below_boundary", sigma=0.5) --> of the training set. GFQ's AUROC is 0.71<!-- runs("conesep", "siglip", measure="auroc", sigma=0.5) -->.
-# Simply ranking the triplets by the InfoNCE model's similarity gives 0.89<!-- runs("infonce", "siglip", measure="auroc", sigma=0.5) -->, which is higher (+0.185 ± 0.085<!-- lead("infonce", "conesep", "siglip", measure="auroc", sigma=0.5) -->).
+# For comparison, take the model trained with InfoNCE, and rank the triplets by their similarity, with no boundary. That ranking has an
+# AUROC of 0.89<!-- runs("infonce", "siglip", measure="auroc", sigma=0.5) -->, which is higher (+0.185 ± 0.085<!-- lead("infonce", "conesep", "siglip", measure="auroc", sigma=0.5) -->).
 # Section 4 tries a repair.
 #
 # ### How much depends on the baseline's dropout?
 #
-# So far, ConeSep has had little to offer when the composer memorises little. We can test the reverse with `small`: ConeSep's advantage
-# should grow against a baseline that memorises freely. All our methods train with dropout, which makes memorising harder. So let us turn
-# dropout off, at σ = 0.5. We do not tune the learning rates again.
+# So far, ConeSep has had little to offer when the composer memorises little. If memorisation is what matters, ConeSep's advantage should
+# grow when the composer memorises freely. We test that with the backbone `small`. All our methods train with dropout, which makes
+# memorising harder. So let us turn dropout off for both InfoNCE and ConeSep, at σ = 0.5. We do not tune the learning rates again.
 
 # %%
 title = "InfoNCE and ConeSep with and without dropout, at σ = 0.5"
@@ -424,7 +435,8 @@ show(plots.datasets_figure(tables["dropout"], list(plans.DROPOUT), title), "05_d
 # On Shoes without dropout, InfoNCE scores 28.6<!-- runs("infonce, no dropout", "shoes", study="dropout") --> and ConeSep 37.2<!-- runs("conesep, no dropout", "shoes", study="dropout") -->,
 # which is much higher (+8.7 ± 1.2<!-- lead("conesep, no dropout", "infonce, no dropout", "shoes", study="dropout") -->).
 # With dropout, InfoNCE scores 36.4<!-- runs("infonce", "shoes", study="dropout") --> and ConeSep 37.0<!-- runs("conesep", "shoes", study="dropout") -->, and the gap is within noise (+0.6 ± 0.7<!-- lead("conesep", "infonce", "shoes", study="dropout") -->).
-# So dropout alone closes most of the gap. Had we left it out of the baseline, we would have reported a large win for ConeSep.
+# So dropout gives InfoNCE nearly the protection that ConeSep has. Had we left dropout out of the baseline, we would have reported a
+# large win for ConeSep.
 #
 # On wardrobe without dropout, ConeSep is higher than InfoNCE (+34.2 ± 0.8<!-- lead("conesep, no dropout", "infonce, no dropout", "wardrobe", study="dropout") -->).
 # With dropout the gap narrows, but ConeSep remains higher (+21.4 ± 1.4<!-- lead("conesep", "infonce", "wardrobe", study="dropout") -->). There, dropout alone is not enough.
@@ -441,11 +453,12 @@ show(plots.datasets_figure(tables["dropout"], list(plans.DROPOUT), title), "05_d
 #   names just one target or anchor.
 # - The **mask** forbids the plan to send a noisy query to its own target, or a clean query to its own anchor.
 #
-# We do not have the paper's exact variants, so the table defines ours.
+# ConeSep also has three losses besides $L_{robust}$. The losses $L_{inter}$ and $L_{intra}$ shape the anchors, and $L_{ul}$ is BTU's
+# unlearning loss. We do not have the paper's exact variants, so the table defines ours.
 #
 # | without | what we do instead |
 # | --- | --- |
-# | Gaussian sampling, which draws the random pixels | compute the boundary $\mathbb B$ from real images paired at random |
+# | Gaussian sampling | compute the boundary $\mathbb B$ from real images paired at random, in place of images of random (Gaussian) pixels |
 # | the boundary | set $\mathbb B = 0$ |
 # | the fidelity | call a triplet clean whenever its similarity exceeds $\mathbb B$ |
 # | the negative prompt | make the anchor with a fixed vector of zeros, in place of the learned one |
@@ -472,7 +485,8 @@ show(
 # Removing the mask even raises the score on wardrobe (+1.4 ± 0.4<!-- lead("the mask", "conesep", "wardrobe", study="ablations", sigma=0.2) -->)
 # and raises it with SigLIP (+1.3 ± 1.1<!-- lead("the mask", "conesep", "siglip", study="ablations", sigma=0.2) -->).
 #
-# **At σ = 0.8 on wardrobe**, removing $L_{ul}$ lowers the score too (−5.7 ± 3.9<!-- lead("L_ul", "conesep", "wardrobe", study="ablations", sigma=0.8) -->).
+# **At σ = 0.8 on wardrobe**, we pick out the figure's three largest changes. Removing $L_{robust}$ again lowers the score most
+# (−14.2 ± 1.1<!-- lead("L_robust", "conesep", "wardrobe", study="ablations", sigma=0.8) -->). Removing $L_{ul}$ lowers the score too (−5.7 ± 3.9<!-- lead("L_ul", "conesep", "wardrobe", study="ablations", sigma=0.8) -->).
 # Section 6 will show that $L_{ul}$ may only be making up for harm that ConeSep's other parts do.
 # Removing the boundary *raises* the score (+3.6 ± 1.3<!-- lead("the boundary", "conesep", "wardrobe", study="ablations", sigma=0.8) -->).
 # The reason may be the one that we met in section 3: GFQ cannot rank the triplets that lie under the boundary.
@@ -485,7 +499,7 @@ show(
 # ### Varying one hyperparameter at a time
 #
 # A **sweep** trains with several values of one hyperparameter, and keeps the others at their defaults. Our sweeps are at σ = 0.2.
-# The table lists the hyperparameters, which the figures' titles call ConeSep's settings.
+# The table lists the hyperparameters that we sweep.
 #
 # | symbol | what it sets | the paper's best value |
 # | --- | --- | --- |
@@ -493,7 +507,7 @@ show(
 # | κ, ζ and ν | the weights of $L_{ul}$, $L_{intra}$ and $L_{inter}$ | 0.5 each |
 # | γ | the transport plan's share of a soft label | 0.7 |
 # | K | how many random triplets the boundary is computed from | 4 |
-# | sampler | what their images are: Gaussian, uniform or Laplace noise, or real images from the batch (*empirical*) | Gaussian |
+# | sampler | how the images of those random triplets are drawn: Gaussian, uniform or Laplace noise, or real images from the batch (*empirical*) | Gaussian |
 #
 # K and the sampler affect only the boundary, and the boundary's effect depends on how GFQ turns fidelities into a partition. We try two rules.
 #
@@ -502,7 +516,8 @@ show(
 # - Under the **threshold rule**, ω is a threshold. A triplet is called clean if its fidelity is at least ω times the largest in the batch.
 #   Now the boundary also changes how many triplets are called noisy.
 #
-# We sweep K and the sampler under both rules.
+# We sweep K and the sampler under both rules. In the figures, whose titles call the hyperparameters "ConeSep's settings", each line is a
+# mean over the seeds. The band around the line runs from the worst seed to the best.
 
 # %%
 sweeps = by_setting(tables["sweeps"])
@@ -540,13 +555,18 @@ print(samplers.rename(columns=plots.MEASURES | places).rename_axis(["rule", "sam
 # Yet the change in the score is within noise (−0.2 ± 1.2<!-- lead("sampler empirical share", "sampler gaussian share", "siglip", study="sweeps") -->), perhaps because half of each batch is still called noisy.
 # A method can get better at finding the wrong triplets without getting better at retrieval, so each needs its own test.
 #
+# The table's last four rows show what a misplaced boundary does to the threshold rule. With Gaussian pixels, so many fidelities are at
+# or near 0 that GFQ calls a share of 0.95<!-- runs("sampler gaussian threshold", "siglip", study="sweeps", measure="called_noisy") --> of the triplets noisy. With the empirical sampler that share is 0.34<!-- runs("sampler empirical threshold", "siglip", study="sweeps", measure="called_noisy") -->, much nearer to the true
+# 0.2.
+#
 # ## 5. The paper's other analyses: purity, examples and cost
 #
 # ### How pure is the clean set?
 #
 # A method's **clean set** holds the triplets that it believes to be clean, and its **purity** is the share of them that truly are.
-# The paper reports a purer clean set than TME's, especially at σ = 0.8. Purity depends on how many triplets a method keeps, so we
-# also draw the share that each method calls noisy, and the AUROC, which depends only on the ranking.
+# The paper reports a purer clean set than TME's, especially at σ = 0.8. A method can raise its purity in two ways: by ranking the
+# triplets better, or simply by keeping fewer of them. To tell these apart, we also draw the share that each method calls noisy, and the
+# AUROC, which measures the ranking alone.
 
 # %%
 compared, heavy = ["conesep", "tme"], rows(wardrobe, noise="mixed", sigma=0.8)
@@ -568,10 +588,12 @@ show(
 #
 # ### Is the anchor at a right angle to the query?
 #
-# The paper says that the cosine between a query and its anchor is concentrated around 0. We read that as a mean absolute cosine
-# under 0.1. On wardrobe the mean is 0.07<!-- runs("conesep", "wardrobe", measure="anchor_cosine", sigma=0.8) --> at σ = 0.8, but
+# The paper says that the cosine between a query and its anchor is concentrated around 0. To test this claim we need a limit, so we ask
+# that the cosine's absolute value be under 0.1 on average. On wardrobe that average is 0.07<!-- runs("conesep", "wardrobe", measure="anchor_cosine", sigma=0.8) --> at σ = 0.8, but
 # 0.15<!-- runs("conesep", "wardrobe", measure="anchor_cosine", sigma=0.2) --> at σ = 0.2 and 0.26<!-- runs("conesep", "wardrobe", measure="anchor_cosine", sigma=0) --> on clean data.
-# So the claim holds under heavy noise, but not under light noise or none. Lesson 02 explains why this angle says little about what the anchor means.
+# So on wardrobe the claim holds under heavy noise, but not under light noise or none. Section 7 adds the other two settings, at σ = 0.2.
+# Lesson 02
+# explains why this angle says little about what the anchor means.
 #
 # ### What do chosen examples prove?
 #
@@ -597,7 +619,8 @@ if not redoing:
     show(plots.rivals_figure(experiment.dataset, {method: retrained(method) for method in compared}), "05_retrieved")
 
 # %% [markdown]
-# The upper two rows show the query that most favours ConeSep, and the lower two the query that most favours TME. The target is
+# The figure shows two queries, and each has one row of results from ConeSep and one from TME. The upper query is the one that most
+# favours ConeSep, and the lower query is the one that most favours TME. The target is
 # framed in blue. By choosing the examples we could make either method look like the winner, so examples illustrate a result and
 # never prove it. The two counts in the figure's title are fairer, because they are taken over all the queries. They too come from one seed.
 #
@@ -613,8 +636,9 @@ with finding("a query takes the same arithmetic under all three methods"):
     assert cost["MFLOPs a query"].nunique() == 1
 
 # %% [markdown]
-# The methods differ only in training, so a query takes the same arithmetic under all three methods. Any difference in the last
-# column is random variation in the timing. This confirms the paper's claim that ConeSep adds nothing to the cost of a query.
+# The methods differ only in training, so a query takes the same arithmetic under all three methods. The last column is the measured time
+# of a query, in microseconds. Since the arithmetic is the same, any difference there is random variation in the timing. The equal
+# arithmetic confirms the paper's claim that ConeSep adds nothing to the cost of a query.
 #
 # We cannot test the paper's speed-up over TME. It must come from differences between the two papers' networks, or in how they
 # search. Here, all methods share one network and one way of searching.
@@ -637,7 +661,7 @@ with finding("a query takes the same arithmetic under all three methods"):
 # | explanation | its variant |
 # | --- | --- |
 # | pulling random queries off their targets disturbs memorising, as dropout does | **hard labels**: $Y = L$, with no plan |
-# | any softening of the labels will do | **flat plan**: the plan spreads evenly over all the destinations that the mask allows |
+# | any softening of the labels will do | **flat plan**: the plan spreads evenly over all the targets and anchors that the mask allows |
 # | the model teaches itself which other targets fit | **unbalanced plan**: the plan is a softmax of the model's own similarities, with no balancing |
 # | balancing is enough | **no anchors**: a balanced plan over the targets alone, with no anchors and no hard label |
 
@@ -655,7 +679,7 @@ show(
 
 # %% [markdown]
 # With no unlearning loss at all, the score is 37.9<!-- runs("no L_ul", "wardrobe", study="btu") -->.
-# The full BTU raises it to 44.8<!-- runs("BTU", "wardrobe", study="btu") --> (+6.8 ± 2.7<!-- lead("BTU", "no L_ul", "wardrobe", study="btu") -->).
+# The full BTU, which with a random partition is section 2's `conesep_random`, raises it to 44.8<!-- runs("BTU", "wardrobe", study="btu") --> (+6.8 ± 2.7<!-- lead("BTU", "no L_ul", "wardrobe", study="btu") -->).
 # That is the gain to explain. In the list below, we compare each variant with the run that has no unlearning loss, "no L_ul" in the figure.
 #
 # - **Hard labels** score lower (−2.1 ± 1.4<!-- lead("hard labels", "no L_ul", "wardrobe", study="btu") -->), so the first explanation fails.
@@ -673,8 +697,12 @@ show(
 # Despite its name, BTU unlearns little. The share of wrong triplets memorised is 0.266<!-- runs("no L_ul", "wardrobe", study="btu", measure="memorised") --> without $L_{ul}$.
 # With it the share is 0.243<!-- runs("BTU", "wardrobe", study="btu", measure="memorised") -->, only slightly lower (−0.023 ± 0.017<!-- lead("BTU", "no L_ul", "wardrobe", study="btu", measure="memorised") -->).
 #
+# The variant with no anchors has the figure's smallest share, 0.13<!-- runs("no anchors", "wardrobe", study="btu", measure="memorised") -->, and yet it does not have the best score. So memorising little is not
+# enough for a good score.
+#
 # Finally, look at the figure's last line, which is plain `robust` at its own tuned learning rate.
-# The run without $L_{ul}$ still trains the anchors, and it scores lower than `robust` (−6.3 ± 0.5<!-- runs("no L_ul", "wardrobe", study="btu") - runs("robust", "wardrobe", sigma=0.8) -->).
+# The run without $L_{ul}$ is not the same as `robust`, because it keeps the two losses that shape the anchors. That run scores lower
+# than `robust` (−6.3 ± 0.5<!-- runs("no L_ul", "wardrobe", study="btu") - runs("robust", "wardrobe", sigma=0.8) -->).
 # The gap between the full BTU and `robust` is within noise (+0.5 ± 2.4<!-- runs("BTU", "wardrobe", study="btu") - runs("robust", "wardrobe", sigma=0.8) -->).
 # So on wardrobe, adding ConeSep's other parts to `robust` loses points, and BTU only wins those points back.
 #
@@ -690,9 +718,12 @@ show(
 # - "Lead" is the table's word for a gap. Gaps in score are in points, and gaps in AUROC, purity and cosine
 #   are on their own scale of 0 to 1.
 # - Ablations and sweeps are judged at σ = 0.2.
-# - "The images hide a wrong text" is the claim that a wrong text is harder to detect than other noise, because its two images still match.
+# - "A small loss misses hard noise" is the claim that picking triplets by their loss, as `small_loss` does, finds hard noise less well
+#   than mixed noise.
+# - "The images hide a wrong text" is the claim that a wrong text is harder to detect than other noise, because its two images still
+#   match.
 # - For the anchor's right angle, we subtract the mean absolute cosine from section 5's limit of 0.1. The result is positive if the cosine is under the limit.
-# - Rsubset@1 is the recall when the search covers only a few look-alike images. Of our datasets, only wardrobe has it.
+# - The last row uses Rsubset@1, the recall when the search covers only a few look-alike images. Of our datasets, only wardrobe has it.
 
 # %%
 display(Markdown(markdown(side_by_side(claims(tables)))))
@@ -701,13 +732,14 @@ display(Markdown(markdown(side_by_side(claims(tables)))))
 # Read the table with three cautions.
 #
 # - A 95% interval misses the truth one time in twenty, so among this many rows a few will mislead by chance.
-# - Some rows compare with the best of several alternatives. We picked that alternative on these same runs, so it may just have been
-#   lucky. Those rows are a little unfair to the paper's claim.
+# - Some rows compare the paper's choice with the best of several others, such as the best of four rivals. We picked that best one from
+#   these same runs, so it may just have been lucky. Those rows are a little unfair to the paper's claim.
 # - The row on HABIT can say "holds" even if ConeSep is behind, because it only asks whether the gap moves in ConeSep's favour as σ grows.
 #   At σ = 0.2 ConeSep is lower than HABIT with SigLIP (−2.3 ± 0.8<!-- lead("conesep", "habit", "siglip", sigma=0.2) -->)
 #   and lower on Shoes with `small` (−2.4 ± 1.1<!-- lead("conesep", "habit", "shoes", sigma=0.2) -->).
 #
-# The paper's remaining claims are examined elsewhere in the course. Those that need training rest on one seed, so they have no interval.
+# The paper's remaining claims are examined elsewhere in the course. Where our test of such a claim needs training, we ran one seed, so
+# the result has no interval.
 #
 # | the paper's claim | what we measure | what we saw |
 # | --- | --- | --- |
@@ -855,12 +887,15 @@ check_seeds_needed(seeds_needed)
 #   The gap between ConeSep and $L_{robust}$ alone is within noise on wardrobe (−1.1 ± 1.3<!-- lead("conesep", "robust", "wardrobe", sigma=(0.2, 0.5, 0.8)) -->)
 #   and within noise on Shoes with `small` (−0.2 ± 0.3<!-- lead("conesep", "robust", "shoes", sigma=(0.2, 0.5, 0.8)) -->).
 #   With SigLIP, ConeSep is lower (−2.0 ± 1.3<!-- lead("conesep", "robust", "siglip", sigma=(0.2, 0.5, 0.8)) -->).
+# - **The paper's lead over its main rival does not appear here.** ConeSep scores lower than TME on wardrobe (−2.8 ± 0.8<!-- lead("conesep", "tme", "wardrobe", sigma=(0.2, 0.5, 0.8)) -->), lower on Shoes
+#   with `small` (−1.5 ± 0.9<!-- lead("conesep", "tme", "shoes", sigma=(0.2, 0.5, 0.8)) -->), and lower with SigLIP (−0.7 ± 0.6<!-- lead("conesep", "tme", "siglip", sigma=(0.2, 0.5, 0.8)) -->).
 # - **Wrong texts are especially hard to find, as the paper says.** This is the row "The images hide a wrong text" in section 7.
 #   The AUROC of `robust` is lower on wrong texts than on all wrong triplets, on wardrobe (−0.034 ± 0.004<!-- runs("robust", "wardrobe", measure="hard_auroc", sigma=(0.2, 0.5, 0.8)) - runs("robust", "wardrobe", measure="auroc", sigma=(0.2, 0.5, 0.8)) -->).
 #   It is also lower on Shoes with `small` (−0.220 ± 0.006<!-- runs("robust", "shoes", measure="hard_auroc", sigma=(0.2, 0.5, 0.8)) - runs("robust", "shoes", measure="auroc", sigma=(0.2, 0.5, 0.8)) -->),
 #   and lower with SigLIP (−0.078 ± 0.012<!-- runs("robust", "siglip", measure="hard_auroc", sigma=(0.2, 0.5, 0.8)) - runs("robust", "siglip", measure="auroc", sigma=(0.2, 0.5, 0.8)) -->).
 # - **Controls change the story.** Under mixed noise, we found no benefit from GFQ's partition over a random one. On Shoes with `small`, dropout
-#   alone gave InfoNCE most of ConeSep's protection. With SigLIP, the result depended on the composer. A comparison with the rivals alone would have hidden all three.
+#   alone gave InfoNCE most of ConeSep's protection. With SigLIP, the result depended on the composer. Had we compared ConeSep only with
+#   its rivals, we would have missed these three findings.
 #
 # All of this is about small composers on frozen backbones. It does not say what happens with BLIP-2, which section 8 lets you test.
 #

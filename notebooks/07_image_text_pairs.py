@@ -102,10 +102,10 @@ texts = standardised(experiment.source.cache.texts(captions)[everything])  # [im
 test = torch.tensor(list({looks[i]: i for i in experiment.dataset.evaluation[0].gallery.tolist()}.values()))
 
 # %% [markdown]
-# To make noise, we choose a share $\sigma$ (`SIGMA`) of the pairs and pass their captions round among themselves.
-# Pair $i$ keeps image $i$, but now has the caption that was written for image `partner[i]`. We call a pair **clean**
-# if its caption gets all three attributes right, and **wrong** otherwise. We know which pairs are which, but we use
-# that knowledge only to measure the methods.
+# To make noise, we choose a share $\sigma$ (`SIGMA`) of the pairs and shuffle their captions, so that each of those
+# pairs gets another one's caption. Pair $i$ keeps image $i$, but now has the caption that was written for image
+# `partner[i]`. We call a pair **clean** if its caption gets all three attributes right, and **wrong** otherwise. We
+# know which pairs are which, but we use that knowledge only to measure the methods.
 
 
 # %%
@@ -133,11 +133,12 @@ print(f"{len(test)} test pairs. Training pairs with 0, 1, 2 and 3 attributes rig
 # %% [markdown]
 # ## 2. How a wrong pair differs from a wrong label
 #
-# The older problem is the **noisy label**. If we keep only the colour word of each caption, we get an example of it:
-# a classification task in which many labels are wrong. Such a task has a helpful structure. There are few classes,
-# and each class has many examples. Take all the red images. Their wrong labels are scattered over the other colours,
-# so "red" is still their commonest label, and a simple classifier can outvote the noise. We can then *correct* each
-# label to the classifier's prediction.
+# The older problem is the **noisy label**. To get an example of that problem, keep only the colour word of each
+# caption, and use it as the image's label. We now have a classification task in which many labels are wrong. Such a
+# task has a helpful structure. There are few classes, and each class has many examples. Take all the red images.
+# Their wrong labels are scattered over the other colours, so "red" is still their commonest label, and the right
+# labels outvote the wrong ones. A classifier that is too simple to memorise follows that majority, and predicts "red"
+# for them all. We can then *correct* each label to the classifier's prediction.
 #
 # Does the same trick work for pairs? To find out, we treat each different caption as a class of its own. The next two
 # cells train a linear classifier for each of the two tasks, and count the wrong labels that it repairs. The
@@ -283,10 +284,11 @@ with finding("as their loss falls, the recall falls too"):
 # %% [markdown]
 # The figure shows one seed. The loss of the clean pairs falls first, because they all follow one rule, which the
 # model can learn. The recall rises during this early stage. The wrong pairs follow no rule and must be learned one by
-# one. That takes longer, and as their loss falls, the recall falls too, before it levels off. This is the
-# **memorisation effect**, which lesson 00 showed for triplets and which was first seen with noisy labels. It gives us
-# an opportunity. We can train on every pair for a few epochs, which are called the **warm-up**. At that point most
-# wrong pairs are not yet memorised, so a small loss is a sign of a clean pair.
+# one. That takes longer, and as their loss falls, the recall falls too, because fitting the wrong pairs distorts the
+# rule. The recall levels off far under its early peak. This is the **memorisation effect**, which lesson 00 showed
+# for triplets and which was first seen with noisy labels. It gives us an opportunity. We can train on every pair for
+# a few epochs, which are called the **warm-up**. The recall may have passed its peak by then. But most wrong pairs
+# are not yet memorised, so a small loss is a sign of a clean pair.
 #
 # ## 4. Five remedies
 #
@@ -298,16 +300,18 @@ with finding("as their loss falls, the recall falls too"):
 # variance $v_k$. We write $\mathcal N$ for a Gaussian's density.
 #
 # If we knew those numbers, Bayes' rule would give the probability $w_{ik}$ that loss $i$ came from Gaussian $k$. If
-# instead we knew the probabilities, each Gaussian's numbers would be weighted averages of the losses.
-# **Expectation-maximisation** (EM) alternates between these two calculations, which are called the E step (on the
-# left) and the M step (on the right):
+# instead we knew the probabilities, we could compute each Gaussian's share, mean and variance, counting loss $i$ with
+# the weight $w_{ik}$. **Expectation-maximisation** (EM) alternates between these two calculations, which are called
+# the E step (on the left) and the M step (on the right):
 #
 # $$w_{ik} \propto \pi_k\, \mathcal N(\ell_i;\, \mu_k, v_k) \qquad\qquad
 # \pi_k = \frac1N \sum_i w_{ik}, \quad \mu_k = \frac{\sum_i w_{ik} \ell_i}{\sum_i w_{ik}}, \quad
 # v_k = \frac{\sum_i w_{ik} (\ell_i - \mu_k)^2}{\sum_i w_{ik}}$$
 #
-# The weight $w_i$ that `fit` gives to pair $i$ is then $w_{ik}$ for the low Gaussian: the probability that the pair
-# is clean.
+# The sign $\propto$ means that we scale each pair's two probabilities to sum to 1. The probability for the low
+# Gaussian is the probability that the pair is clean, and we use it as the pair's weight $w_i$. A weight near 0 all
+# but drops the pair, so this is a soft way to select. Our `judge` is `by_own_loss`, which fits the mixture again
+# before each epoch once the warm-up is over.
 
 
 # %%
@@ -338,10 +342,10 @@ theirs = GaussianMixture(2, tol=1e-9, max_iter=2000, reg_covar=1e-3, random_stat
 assert_close(two_gaussians(made_up)[1].tolist(), sorted(theirs.means_[:, 0].tolist()), atol=0.01, rtol=0)
 
 # %% [markdown]
-# The next figure fits the mixture to the losses that we recorded in section 3. The bars are the losses, coloured by
-# the truth, which EM never sees. The curves are the two Gaussians. The title compares EM's estimate of the share of
-# clean pairs with the true share, both out of all the training pairs. One slider chooses the epoch, and the other
-# chooses the number of steps of EM.
+# The next figure fits the mixture to the losses that we recorded in section 3. The bars are a histogram of the
+# losses. Their colours show which pairs are clean and which are wrong, which EM is never told. The curves are the two
+# Gaussians. The title compares EM's estimate of the share of clean pairs with the true share, both out of all the
+# training pairs. One slider chooses the epoch, and the other chooses the number of steps of EM.
 
 
 # %%
@@ -361,14 +365,14 @@ explore(
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the findings
-with finding("the two humps move together"):
+with finding("the two humps move towards each other"):
     apart = history["wrong"] - history["clean"]
     assert apart[EPOCHS] < 0.6 * apart[WARMUP]
 
 # %% [markdown]
-# Move the first slider to the last epoch, and the two humps move together. By then the model has memorised many wrong
-# pairs, and a small loss says much less. Note that EM is never told $\sigma$: it estimates the share of clean pairs
-# by itself.
+# Move the first slider to the last epoch, and the two humps move towards each other. By then the model has memorised
+# many wrong pairs, and a small loss says much less. Note that EM is never told $\sigma$: it estimates the share of
+# clean pairs by itself.
 #
 # ### Remedy 2: co-teaching, in which two networks select for each other
 #
@@ -410,9 +414,10 @@ def co_teach(partner, seed):
 # Here $[x]_+$ means $\max(x, 0)$, and we take the weight $w_i$ from the mixture of remedy 1. A weight of 1 gives the
 # whole margin, and a weight of one half gives only about a quarter of the margin.
 #
-# Even a margin of 0 still asks a wrong pair to come first in its batch. So NCR, early in its training, also leaves
-# out the pairs that the mixture calls wrong. We try the soft margin both with and without that selection. The full
-# NCR also uses two networks, and refines $w_i$ with their predictions, which we leave out.
+# A margin of 0 does not switch the loss off. The loss still asks an image to be at least as close to its own caption
+# as to any other in the batch, even if its own caption is wrong. So NCR, early in its training, also leaves out the
+# pairs that the mixture calls wrong. We try the soft margin both with and without that selection. The full NCR also
+# uses two networks, and refines $w_i$ with their predictions, which we leave out.
 
 
 # %%
@@ -442,9 +447,10 @@ def soft_margin_selected(similarity, weights):
 # $$\ell_i = -\sum_{j \ne i} \log(1 - p_{ij})$$
 #
 # You have met this loss before: it is ConeSep's $L_{robust}$, from lesson 02. Consider a pair that the model
-# disbelieves, so that $p_{ii}$ is tiny. InfoNCE pulls hardest on just such a pair. The complementary loss depends on
-# $S_{ii}$ only through the softmax's denominator, of which this pair is a tiny part. So the complementary loss hardly
-# pulls on the pair at all. The loss needs no warm-up and no selection.
+# disbelieves, so that $p_{ii}$ is tiny. InfoNCE pulls hardest on just such a pair. In the complementary loss,
+# $S_{ii}$ appears only in the softmax's denominator, as the term $e^{S_{ii}/\tau}$. A tiny $p_{ii}$ means that this
+# term is a tiny part of the denominator, so raising $S_{ii}$ barely changes the loss. The complementary loss
+# therefore hardly pulls on the pair at all. The loss needs no warm-up and no selection.
 
 
 # %%
@@ -459,11 +465,12 @@ def complementary(similarity, weights):
 #
 # The remedy that is used most on large datasets is also the plainest. We score every pair once, with a fixed model
 # that was trained on other data, and drop the pairs that score below a threshold. For example, the dataset LAION-400M
-# was filtered with CLIP, a large pretrained two-tower model. The dataset kept the pairs to which CLIP gave a cosine
-# of at least 0.3. A fixed model cannot memorise our wrong pairs, but its own mistakes pass into our training set.
+# was filtered with CLIP, a large pretrained two-tower model. Its makers kept the pairs to which CLIP gave a cosine of
+# at least 0.3. A fixed model cannot memorise our wrong pairs, but its own mistakes pass into our training set.
 #
-# In place of CLIP, we train a pair of towers on 300 clean pairs from outside the training set, and we let the mixture
-# of remedy 1 set the threshold. Keep in mind that those clean pairs are knowledge that the other remedies lack.
+# In place of CLIP, we train another two-tower model on 300 clean pairs from outside the training set. In place of a
+# threshold chosen by hand, we fit remedy 1's mixture to that model's cosines, and keep the pairs that the mixture
+# calls clean. Keep in mind that the 300 extra pairs are knowledge that the other remedies lack.
 
 
 # %%
@@ -492,10 +499,11 @@ def filtered(partner):
 # ## 5. Comparing the remedies
 #
 # We now train every method once for each seed. All methods get the same towers, learning rate and number of epochs,
-# and none is tuned. A seed decides the noise, the first weights and the batches. The remedies appear in the table in
-# order, and remedy 3 has two rows, without and with selection. The other four rows are for reference. Plain InfoNCE
-# and the plain hinge loss trust every pair. The fixed model of remedy 5 is also scored by itself. Last comes an
-# **oracle**, which is told which pairs are clean and trains on those alone.
+# and none is tuned. A seed decides the noise, the first weights and the batches. Six rows of the table are remedies:
+# weighting by the mixture (remedy 1), co-teaching (2), the soft margin without and with selection (3), the
+# complementary loss (4), and filtering (5). The other four rows, which stand among them, are for reference. Plain
+# InfoNCE and the plain hinge loss trust every pair. The fixed model of remedy 5 is also scored by itself. Last comes
+# an **oracle**, which is told which pairs are clean and trains on those alone.
 #
 # The table gives each method's R@1 in both directions, as a mean over the seeds. Its last column is the method's
 # difference from plain InfoNCE, averaged over the two directions, with a 95% confidence interval. As in lesson 05, we
@@ -543,7 +551,7 @@ with finding("The soft margin raises the recall once the suspect pairs are left 
     assert above("soft margin, on selected pairs", by_seed["hinge"])
 with finding("The complementary loss raises the recall with no selection at all"):
     assert above("complementary loss", by_seed["InfoNCE"])
-with finding("Training on the filtered pairs gives a recall that the fixed model itself does not reach"):
+with finding("The model trained on the filtered pairs reaches a higher recall than the fixed model"):
     assert above("filtered by a fixed model", by_seed["the fixed model itself"])
 
 # %% [markdown]
@@ -552,13 +560,13 @@ with finding("Training on the filtered pairs gives a recall that the fixed model
 #
 # - **Trusting every pair is ruinous.** InfoNCE and the plain hinge loss both reach under half of the oracle's recall.
 # - **Selection works.** The mixture and co-teaching each recover most of the distance from InfoNCE to the oracle.
-# - **Softening needs selection.** By itself, the soft margin also stays under half of the oracle's recall. The soft
+# - **Softening is not enough.** By itself, the soft margin also stays under half of the oracle's recall. The soft
 #   margin raises the recall once the suspect pairs are left out. We did not try selection with a fixed margin, so the
 #   gain may come from the selection alone.
 # - **A robust loss works alone.** The complementary loss raises the recall with no selection at all.
-# - **A modest model can be a good filter.** Training on the filtered pairs gives a recall that the fixed model itself
-#   does not reach. In other words, the new model outdoes the model that chose its data. The likely reason is that a
-#   filter only has to judge whether one pair matches, which is easier than finding the right caption among hundreds.
+# - **A modest model can be a good filter.** The model trained on the filtered pairs reaches a higher recall than the
+#   fixed model that chose those pairs. The likely reason is that a filter only has to judge whether one pair matches,
+#   which is easier than finding the right caption among hundreds.
 #
 # This is one small problem at one level of noise, so trust the large differences, and not the order of methods that
 # lie close together. Set `SIGMA` to 0.2 or 0.8, and see which of the findings still hold.
@@ -570,7 +578,7 @@ with finding("Training on the filtered pairs gives a recall that the fixed model
 # by their strategy and by the kind of data that they were made for. DivideMix and L2RM are there for further reading,
 # and the end of the lesson links to both.
 #
-# Four terms in the table need a word first. TME is an earlier method for wrong triplets. Geometric Fidelity
+# Here is a reminder of the table's other names. TME is an earlier method for wrong triplets. Geometric Fidelity
 # Quantization (GFQ) is the part of ConeSep that picks the suspect triplets, and Boundary-based Targeted Unlearning
 # (BTU) is the part that gives them soft labels. Optimal transport, from lesson [03](03_sinkhorn.ipynb), finds the
 # cheapest way to match the items of one set with those of another.
@@ -578,7 +586,7 @@ with finding("Training on the filtered pairs gives a recall that the fixed model
 # | strategy | with noisy labels | with image-text pairs | with triplets |
 # | --- | --- | --- | --- |
 # | **select** by the model's own opinion | Co-teaching (2018); DivideMix (2020), with a mixture | NCR (2021) | TME (2025), ConeSep's forerunner, which selects by small loss; ConeSep's GFQ (2026), which selects by similarity |
-# | **soften** or **repair** the supervision | DivideMix guesses new labels | NCR's soft margin; L2RM (2024) rematches pairs by optimal transport | TME learns substitutes for a wrong text or reference; ConeSep's BTU, by optimal transport |
+# | **soften** or **repair** the supervision | DivideMix guesses new labels | NCR's soft margin; L2RM (2024) finds new captions for suspect images by optimal transport | TME learns substitutes for a wrong text or reference; ConeSep's BTU, by optimal transport |
 # | use a **robust loss** | | RCL (2023) | RCL's loss, in both TME and ConeSep |
 # | **filter** with a fixed model | | LAION-400M (2021) | the search for wrong triplets in lesson [06](06_your_own_data.ipynb), which judges each triplet with models that never trained on it |
 #

@@ -69,10 +69,11 @@ kind = experiment.record.kind  # [N] 0 if clean, or 1, 2 or 3 for the wrong part
 # ## 1. TME: queries that leave one part out
 #
 # TME begins with an idea from lesson 07: triplets with a small loss are probably clean. At each epoch it fits a mixture of two Gaussians to
-# the triplets' losses, and calls the triplets of the lower Gaussian its **clean set**. It trains on those with $L_{robust}$. That loss pushes
-# each query away from the other targets in its batch, and has no term that pulls it towards its own target.
+# the triplets' losses, and calls the triplets of the lower Gaussian its **clean set**. It trains on those with $L_{robust}$. That loss pushes each
+# query away from the other targets in its batch. It pulls the query towards its own target only indirectly, through the softmax, and that pull is weak
+# when the target fits badly.
 #
-# TME's new idea is to add queries that *leave out* one part, since a part that is left out cannot mislead.
+# TME's new idea is to add queries that *leave out* one part, because a wrong part cannot mislead a query that never sees it.
 #
 # We write $r$, $t$ and $y$ for the vectors of a triplet's reference, text and target. We write $f$ for the **composer**, the network that turns a
 # reference and a text into a **query**, the vector that we search with.
@@ -85,14 +86,15 @@ kind = experiment.record.kind  # [N] 0 if clean, or 1, 2 or 3 for the wrong part
 # **A query without the reference.** A learned vector $P$, the **prompt**, takes the reference's place. The text must then find the
 # target by itself.
 #
-# The whole loss has four terms. In order, they are the ordinary query, the query without the text, the query without the reference, and the
-# squared error. The words "clean" and "all" say which triplets each term uses.
+# The whole loss has four terms. The first three apply $L_{robust}$ to the ordinary query, to the query without the text, and to the query without the
+# reference. The fourth is the squared error. The words "clean" and "all" say which triplets each term uses.
 #
 # $$L = L_{robust}^{clean}\big(f(r, t)\big) + 0.2\, L_{robust}^{all}\big(f(r, \tilde t)\big) + L_{robust}^{clean}\big(f(P, t)\big)
 # + \lVert \tilde t - t \rVert^2_{clean}, \qquad \tilde t = W(y - r)$$
 #
-# The next cell computes the four terms, and checks them against the library's TME. In the code, the map $W$ is `to_words`, and the `W` in a
-# shape is just the width of a text's vector. The code also divides the squared error by the texts' mean square, so that their scale does not matter.
+# The next cell computes the four terms, and checks them against the library's TME. In the code, the map $W$ is called `to_words`. (The letter `W` in
+# the comment on shapes is unrelated: it is the length of a text's vector.) The code also divides the squared error by the texts' mean square, so that
+# their scale does not matter.
 
 
 # %%
@@ -129,8 +131,9 @@ assert_close(ours, tme.method(tme.composer, some), atol=1e-4, rtol=1e-3)
 # - The `oracle`, which is told which triplets are clean, scores 60.5<!-- runs("oracle", "wardrobe", sigma=0.8) -->, far higher still (+9.7 ± 2.1<!-- lead("oracle", "tme", "wardrobe", sigma=0.8) -->).
 #
 # So both ideas work, and there is room to improve. Two things hold TME back. First, the network that judges the triplets has also
-# trained on them, so a wrong triplet that it has memorised looks clean. Second, TME never learns *which* part is wrong. Its query without the
-# reference would suit the triplets whose reference is wrong, but TME cannot find them, and uses that query only on its clean set.
+# trained on them, so a wrong triplet that it has memorised looks clean. Second, TME never learns *which* part is wrong. Take a triplet whose reference
+# is wrong. The query without the reference could still learn from that triplet's text and target. But TME cannot pick out such triplets, so it uses
+# that query only on its clean set.
 #
 # In sections 2 to 4 we build a **judge** of triplets that addresses both problems. It is too simple to memorise much, and it names the wrong part.
 #
@@ -144,11 +147,14 @@ assert_close(ours, tme.method(tme.composer, some), atol=1e-4, rtol=1e-3)
 # we scale each component to variance 1. This is called **whitening**. Afterwards, the components *within* one part are uncorrelated.
 #
 # *Between* two parts, clean data is still correlated. For example, the text "is red" goes with a red target. Let $x_i$ and $y_i$ be any two
-# whitened parts of triplet $i$, such as its text and its target, and let $N$ be the number of triplets. The **cross-covariance** matrix $C_{xy}$
+# whitened parts of triplet $i$, such as its text and its target. (So in this section $y$ need not be the target.) Let $N$ be the number of triplets.
+# The **cross-covariance** matrix $C_{xy}$
 # holds the correlation of every component of $x$ with every component of $y$.
 #
-# The singular value decomposition splits this matrix into pairs of directions: a column of $U$ for $x$, and a column of $V$ for $y$. Each singular
-# value $\lambda$ is the **strength** of the correlation along one such pair. These strengths are known as **canonical correlations**.
+# The singular value decomposition finds the directions in which the two parts are correlated. Each column of $U$ is a direction for $x$, and the same
+# column of $V$ is the matching direction for $y$. Project each part onto its direction, and you get two numbers for each triplet. The singular value
+# $\lambda$ is the correlation between those two numbers, which we call the direction's **strength**. These strengths are known as **canonical
+# correlations**.
 #
 # $$C_{xy} = \frac1N \sum_i x_i y_i^\top = U \,\mathrm{diag}(\lambda)\, V^\top$$
 #
@@ -157,7 +163,8 @@ assert_close(ours, tme.method(tme.composer, some), atol=1e-4, rtol=1e-3)
 # The strengths *shrink*, but the directions $U$ and $V$ stay the same. That is good news: we can learn the structure of
 # clean data from the noisy data, without first selecting any triplets.
 #
-# Let us check this for texts and targets. We compute the strengths on clean data, on our noisy data, and on texts and targets paired at random.
+# Let us check this for texts and targets. We compute the strengths on clean data, on our noisy data, and on texts and targets paired at random. The
+# figure has a line for each, with the strengths sorted from the largest to the smallest.
 
 
 # %%
@@ -179,14 +186,15 @@ show(plots.strengths_figure(strengths, chance), "08_correlations")
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the findings
-with finding("Noise has shrunk the strong correlations by about the share of broken pairs"):
+with finding("Noise has multiplied the strong correlations by about the share of unbroken pairs"):
     assert abs(strengths[f"σ = {SIGMA}"][:5].sum() / strengths["clean"][:5].sum() - (1 - 2 * SIGMA / 3)) < 0.1
 with finding("texts and targets that were paired at random show correlations too"):
     assert 0.8 * chance < strengths["paired at random"][0] < 1.1 * chance
 
 # %% [markdown]
-# Noise has shrunk the strong correlations by about the share of broken pairs. To find that share, note that a wrong text or a wrong target breaks
-# this pair, while a wrong reference does not. So the share is two thirds of σ, or about a half at σ = 0.8. That is why the orange line starts at about
+# Noise has multiplied the strong correlations by about the share of unbroken pairs. A wrong text or a wrong target breaks the pair of text and target,
+# while a wrong reference does not. So a share of two thirds of σ is broken, and at σ = 0.8 about half of the pairs are left unbroken. That is why the
+# orange line starts at about
 # half the height of the blue one.
 #
 # Now look at the grey line: texts and targets that were paired at random show correlations too. These arise by chance, because a finite
@@ -200,7 +208,8 @@ with finding("texts and targets that were paired at random show correlations too
 #
 # $$\hat C_{xy} = U \,\mathrm{diag}\Big(\sqrt{[\lambda^2 - c^2]_+}\Big)\, V^\top$$
 #
-# Statisticians call such a cure **shrinkage**, hence the name `shrunk` below. It is our own doing, unlike the shrinking that noise causes.
+# Statisticians call such a cure **shrinkage**, hence the name `shrunk` below. So the strengths shrink twice, for different reasons: noise weakens the
+# real correlations, and we then cut the strengths further to remove the accidental ones.
 # The library calls the estimate $\hat C_{xy}$ a **link** between two parts.
 
 
@@ -230,7 +239,8 @@ assert_close(shrunk(*parts[1:]), links.link(*parts[1:], torch.ones(count)), atol
 # \qquad \Sigma_{reference} = \begin{pmatrix} I & 0 & 0 \\ 0 & I & C_{ty} \\ 0 & C_{yt} & I \end{pmatrix}$$
 #
 # The covariances for a wrong text and a wrong target are made in the same way, so the three kinds of noise need no parameters of their own.
-# The links are estimated separately, and together they might not form a valid covariance matrix. So the code raises any eigenvalue under 0.1 to 0.1.
+# The links are estimated separately, so the matrix that they form might have a negative eigenvalue. A Gaussian's covariance must have only positive
+# eigenvalues. The code therefore replaces every eigenvalue that is under 0.1 with 0.1.
 #
 # The **evidence** $E_k$ for hypothesis $k$ is the likelihood of $z$ under that hypothesis's Gaussian. Up to a constant, its logarithm is
 #
@@ -280,12 +290,14 @@ assert_close(posterior(evidence), links.posterior(evidence))
 #
 # Our judge still has two flaws, and both make the data look cleaner than it is.
 #
-# The first flaw is that each triplet helped to compute the correlations by which it is judged. So even a wrong triplet agrees a little with each
-# correlation, and over so many correlations this adds up to a large error. We correct this by **cross-validation**. We split the triplets
+# The first flaw is that each triplet helped to compute the correlations by which it is judged. A wrong triplet pulls each entry of the
+# cross-covariances a little towards its own values. There are thousands of entries, and together these small pulls make the triplet seem to fit. We
+# correct this by **cross-validation**. We split the triplets
 # into five groups, called **folds**, and judge each fold with correlations computed from the other four.
 #
-# The second flaw is that noise has shrunk the correlations. Our "clean" Gaussian was fitted to all the triplets, wrong ones included, so a wrong
-# triplet does not look out of place in it. We can correct this now that we have posteriors. We compute the cross-covariance of each pair of parts
+# The second flaw is that noise has shrunk the correlations. Our "clean" Gaussian was fitted to all the triplets, wrong ones included. It therefore
+# expects only weak agreement between the parts, and a triplet whose parts do not agree can pass as clean. We can correct this now that we have
+# posteriors. We compute the cross-covariance of each pair of parts
 # again, and weight each triplet by the probability that this pair is unbroken. For example, the text and the target belong together if the triplet
 # is clean or has a wrong reference, so their weight is $b_{clean} + b_{reference}$. Better correlations give better posteriors, so we
 # repeat the process for five **rounds**.
@@ -321,8 +333,8 @@ with finding("The judge names the right kind for most triplets"):
     assert (belief.argmax(1) == kind).float().mean() > 0.5
 
 # %% [markdown]
-# In the first figure, which comes from one seed, each correction moves the estimate towards the true σ. Without them, the judge calls most
-# triplets clean.
+# In the first figure, which comes from one seed, each correction moves the estimate towards the true σ. The top bar has neither correction. Its
+# estimate is far too small, which means that the judge takes most triplets for clean.
 #
 # In the second figure, each panel holds the triplets of one true kind. Its four bars are the mean posteriors that the judge gives those triplets, and
 # the right answer has the tallest bar in every panel. The judge names the right kind for most triplets, whereas
@@ -334,7 +346,8 @@ with finding("The judge names the right kind for most triplets"):
 # pseudo-text for them. Our Gaussian allows something more direct: we can ask which *real* text in the training set would fit, and borrow it.
 #
 # To try the text $t_j$ of triplet $j$ on triplet $i$, we put it between triplet $i$'s two images, and call the joined vector $z_{ij}$. We
-# could measure the fit by the text's likelihood given the images, but then common texts would win everywhere. So we ask how much *likelier*
+# could measure the fit by the text's likelihood given the images, but a very ordinary text has a high likelihood whatever the images are, and would be
+# chosen too often. So we ask how much *likelier*
 # the text becomes once we have seen the images: $\log p(t_j \mid \text{images}) - \log p(t_j)$.
 #
 # Our clean Gaussian gives the first term. A whitened text is modelled as a standard Gaussian, so subtracting $\log p(t_j)$ adds
@@ -369,8 +382,9 @@ show(
 )
 
 # %% [markdown]
-# Read each borrowed text in the right column against its two images. In our saved run, each one names the target's colour correctly, which the given
-# texts do not. But none describes the change exactly, and a borrowed text can even have the change backwards. A borrowed text is only a guess, so
+# Each row shows one triplet twice, first with its given text and then with the borrowed text. Read each borrowed text against its two images. In our
+# saved run, each one names the target's colour correctly, which the given
+# texts do not. But none describes the change exactly, and the one in the second row has the change backwards. A borrowed text is only a guess, so
 # training does not commit to one. At each epoch it draws one of the triplet's 32 best texts at random.
 #
 # After shuffling, a triplet's original text is still in the training set, attached to another triplet. We make no attempt to find it. That trick would
@@ -383,7 +397,7 @@ show(
 #
 # - $b_{clean}$, $b_{reference}$ and $b_{text}$ are the judge's posteriors for this triplet, written without the index $i$.
 # - $\pi_{clean}$ is the judge's estimate of the share of clean triplets in the whole dataset.
-# - $m$ is 1 if the network's loss on this triplet is small, as in TME's clean set, and 0 otherwise.
+# - $m$ is 1 if the network's loss on this triplet is small, as in TME's clean set, and 0 otherwise. (It is not the margin $m$ of lesson 07.)
 #
 # | version of the triplet | its weight |
 # | --- | --- |
@@ -393,9 +407,11 @@ show(
 #
 # The first version's weight starts at $b_{clean}$, the probability that the triplet is clean. But a linear judge can mistake a difficult triplet for a
 # wrong one, so we use $m$ as the network's **second opinion**. A triplet with a small loss gets back some of the weight $1 - b_{clean}$
-# that the judge took away. The cleaner the whole dataset looks, the more it gets back.
+# that the judge took away. The factor $\min(1,\, 2\pi_{clean}^2)$ says how much. It is near 0 when the dataset looks mostly wrong, and reaches 1 when
+# about 70% of the dataset looks clean.
 #
-# The second version is like TME's query without the reference, but it counts only for the triplets whose reference seems wrong.
+# We call the second version "the text alone". It is like TME's query without the reference, but it counts only for the triplets whose reference seems
+# wrong.
 #
 # The third version counts for the triplets whose text seems wrong. A guessed text is worth the risk only when clean triplets are scarce, so its weight
 # falls to 0 as the dataset looks cleaner.
@@ -421,9 +437,11 @@ assert_close(weights, list(plus.weights(torch.arange(count))))
 #
 # ### Which of its ingredients matter?
 #
-# An **ablation** removes one ingredient of a method and trains again. The figure shows stored ablations on wardrobe, and on Shoes, a dataset of
+# An **ablation** removes one ingredient of a method and trains again. (These ingredients are the "parts" in the figure's title.) The figure shows
+# stored ablations on wardrobe, and on Shoes, a dataset of
 # photographs with texts written by people. Each dataset has a panel with no added noise (σ = 0), and a panel at σ = 0.8. Each tick is one seed, and
-# each dot is a mean. A dot to the left of the vertical line means that the score fell, and so that the ingredient was useful.
+# each dot is a mean. Each panel has its own scale. A dot to the left of the vertical line means that the score fell, and so that the ingredient was
+# useful.
 
 # %%
 show(
@@ -446,7 +464,8 @@ show(
 #   Does borrowing work only because it happens to find each triplet's original text elsewhere in the training set? To check, we
 #   [deleted those original texts and trained again](../docs/results.md#when-the-true-text-is-absent). The gain remained.
 # - **The second opinion.** On Shoes at σ = 0, removing the second opinion lowers the score (−1.2 ± 0.2<!-- lead("the pardon", "conesep_plus", "shoes", study="plus", sigma=0) -->).
-#   There the judge distrusts many triplets although we added no noise. The second opinion was designed to rescue such triplets.
+#   On Shoes, the judge calls many triplets wrong even when we have added no noise, as we will see under "Where does it fail?". The second opinion was
+#   designed to give such triplets their weight back.
 #
 # ### How does it compare with the other methods?
 #
@@ -477,13 +496,14 @@ show(plots.datasets_figure(heavy, compared, "Our extension and five other method
 # 0.46<!-- runs("conesep_plus", "shoes", measure="called_noisy", sigma=0) -->, so on real data you should not read its estimate as the share of errors.
 #
 # **It assumes that a wrong part is independent of the other two.** That is true of a random shuffle, but most other mistakes stay close to the truth.
-# Lesson 05 has two other kinds of noise: hard noise, which shuffles texts among look-alike pairs of images, and realistic noise, such as one wrong
-# word. For each, we compare our method with its best rival, using the backbone `small`. One of these rivals is HABIT, a method from lesson 05 that
+# Lesson 05 has two other kinds of noise. Hard noise picks the triplets whose two images look most alike, and shuffles their texts. Realistic noise
+# imitates people's mistakes, such as one wrong word. For each, we compare our method with its best rival, using the backbone `small`. One of these
+# rivals is HABIT, a method from lesson 05 that
 # gives each triplet a weight.
 #
-# - Under hard noise on wardrobe, its gap to TME is within noise (−0.6 ± 1.9<!-- lead("conesep_plus", "tme", "wardrobe", noise="hard") -->).
-# - Under hard noise on Shoes, it is higher than InfoNCE, but by a small amount (+1.0 ± 0.1<!-- lead("conesep_plus", "infonce", "shoes", noise="hard") -->).
-# - Under realistic noise, its gap to HABIT is within noise on wardrobe (+0.3 ± 1.6<!-- lead("conesep_plus", "habit", "wardrobe", noise="realistic") -->)
+# - Under hard noise on wardrobe, our method's gap to TME is within noise (−0.6 ± 1.9<!-- lead("conesep_plus", "tme", "wardrobe", noise="hard") -->).
+# - Under hard noise on Shoes, our method is higher than InfoNCE, but by a small amount (+1.0 ± 0.1<!-- lead("conesep_plus", "infonce", "shoes", noise="hard") -->).
+# - Under realistic noise, our method's gap to HABIT is within noise on wardrobe (+0.3 ± 1.6<!-- lead("conesep_plus", "habit", "wardrobe", noise="realistic") -->)
 #   and within noise on Shoes (+0.5 ± 0.6<!-- lead("conesep_plus", "habit", "shoes", noise="realistic") -->).
 #
 # So we see large gains only under heavy noise that was made by shuffling.
@@ -495,7 +515,8 @@ show(plots.datasets_figure(heavy, compared, "Our extension and five other method
 # ### Exercise 1 (easy): how much does noise shrink each cross-covariance?
 #
 # The tensor `shares`, of shape `[4]`, holds the shares of triplets that are clean, that have a wrong reference, a wrong text and a wrong
-# target. Return the three factors by which noise multiplies $C_{rt}$, $C_{ry}$ and $C_{ty}$, in that order.
+# target. Return the three factors by which noise multiplies $C_{rt}$, $C_{ry}$ and $C_{ty}$, in that order. (Despite its name, this function is about
+# the effect of noise, and not about the cure of section 2.)
 
 
 # %%
@@ -513,7 +534,7 @@ check_shrinkage(shrinkage)
 #     return shares[0] + shares[[3, 2, 1]]
 # ```
 #
-# Two parts belong together if the triplet is clean, or if the wrong part is the remaining one. For example, a wrong target leaves $C_{rt}$ intact.
+# Two parts belong together if the triplet is clean, or if its wrong part is neither of those two. For example, a wrong target leaves $C_{rt}$ intact.
 # So even at σ = 1, each pair of parts is intact in a third of the
 # triplets. That is why the judge works under such heavy noise.
 #
@@ -544,8 +565,8 @@ check_chance_strength(chance_strength)
 #     return torch.linalg.svdvals(x @ y / n)[:, 0].mean()
 # ```
 #
-# The result is a little under $c$. To halve $c$ you need four times as many triplets. A small dataset therefore has strong chance correlations, and the
-# library reduces them by keeping fewer components.
+# The result is a little under $c$. To halve $c$ you need four times as many triplets. Chance correlations are strongest when triplets are few, so for
+# a very small dataset the library keeps fewer components. That makes $p$ and $q$ smaller, and $c$ with them.
 #
 # </details>
 #
