@@ -6,7 +6,7 @@ READY := $(VENV)/.installed
 
 TEST := CONESEP_STRICT=1 OMP_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS)
 
-.PHONY: run test quick lint lab site slides assignment figures results bench gpu
+.PHONY: run test quick lint lab site slides assignment figures results bench mutants gpu
 
 run: $(READY)  ## the main job
 	$(BIN)/papermill notebooks/04_train.ipynb out.ipynb -p sigma 0.8 --no-progress-bar
@@ -49,6 +49,10 @@ results: $(READY)  ## the README's figures, and every table and quoted result, f
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.speed
+
+mutants: $(READY)  ## change the maths on purpose, and expect a test to fail each time
+	$(BIN)/pip install --quiet -e ".[mutants]"
+	$(BIN)/python -m benchmarks.mutants $(MODULES)
 
 gpu: $(READY)  ## the GPU tests and benchmark; both skip where there is no GPU
 	$(BIN)/pytest tests/test_gpu.py

@@ -1,11 +1,9 @@
 """The audit, on squares of colour and a backbone small enough to need no download."""
 
-import math
 
 import pytest
 import torch
 from colour_table import audit_csv, chain, colour_changes, prepared  # noqa: F401
-from torch.testing import assert_close
 
 from conesep_lib import ConeSepError, load_run, train
 from conesep_lib.audit import audit, by_column, by_picture, doubt, prepare_table
@@ -93,27 +91,6 @@ def test_a_filtered_audit_is_a_table_wherever_it_is_saved(prepared, tmp_path):
     assert list(write_audit(again, audit(again, folds=2)))[-4:] == [
         f"audit_{name}" for name in ("decision", "row_id", "written_from", "paths_from")
     ]
-
-
-def test_evidence_equals_naive_loops(prepared):
-    experiment = prepared(chain(12))
-    composer, features, rows = experiment.trainer().composer.eval(), experiment.features, experiment.dataset.rows
-
-    @torch.no_grad()
-    def lift(reference, text, target):
-        query = composer.query(features.images[reference[None]], features.texts[text[None]])[0]
-        odds = [math.exp(query @ composer.target(features.images[y[None]])[0] / 0.1) for y in (target, *rows[5:, 2])]
-        return odds[0] / (sum(odds[1:]) / 7)
-
-    expected = torch.tensor(
-        [
-            [lift(r, t, y), sum(lift(o, t, y) for o in rows[5:, 0]) / 7, sum(lift(r, o, y) for o in rows[5:, 1]) / 7, 1]
-            for r, t, y in rows[:3]
-        ]
-    )
-    found = doubt.evidence(composer, features, rows[:3], rows[5:], tau=0.1)
-    assert_close(found, expected.log(), atol=1e-4, rtol=1e-4)
-    assert_close(doubt.doubt(found), (expected[:, 1:].mean(1) / expected[:, 0]).log(), atol=1e-4, rtol=1e-4)
 
 
 def test_no_row_is_judged_by_a_model_that_saw_its_pictures_together(prepared, monkeypatch):

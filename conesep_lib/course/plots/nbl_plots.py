@@ -43,7 +43,7 @@ def pull_figure(
 
 def guess_figure(outcomes: Mapping[str, Mapping[str, float]], setting: str = "") -> Figure:
     """For a wrong target and then for hard noise, the share of guesses with each outcome."""
-    title = "A guessed target seldom fits, and under hard noise it often repeats the mistake"
+    title = "A guessed target seldom fits, and under hard noise it can repeat the mistake"
     figure, (axes,) = panels(f"{title}\n{setting}".strip(), height=3.4)
     shares = {noise: [100 * share for share in outcome.values()] for noise, outcome in outcomes.items()}
     groups = list(next(iter(outcomes.values())))
