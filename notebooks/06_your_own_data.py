@@ -30,9 +30,9 @@
 # explain how that ranking is computed, correct the worst rows, measure fairly what the corrections gained, and search
 # with the resulting model. The audit is this course's own method, and is not in the paper.
 #
-# **It assumes** lesson 00 (triplets, noise and the contrastive loss) and Bayes' rule. **It takes** about 45 minutes to
-# read, and several minutes to run, because it trains 18 small models. A busy CPU needs longer. The first run is the
-# slowest, because every image must be encoded.
+# **It assumes** lesson 00 (triplets, noise and the contrastive loss) and Bayes' rule. **It takes** about 45 minutes
+# to read, and several minutes to run on an idle CPU, because it trains 18 small models. A busy CPU can need several
+# times as long. The first run is the slowest, because every image must be encoded.
 #
 # The lesson is also a tool, and it never changes your table. If you leave `data_root` empty, the lesson works on a
 # practice table whose mistakes we know. To use your own table, set `data_root` in the next cell and run every cell, or
@@ -42,8 +42,13 @@
 # papermill notebooks/06_your_own_data.ipynb out.ipynb -p data_root my/triplets.csv -p backbone siglip -p run_dir runs/mine
 # ```
 #
-# `data_root` is the only parameter that you need, and the sections below explain the main ones among the rest. CLIP
-# and SigLIP (`siglip`) are two networks that were pretrained to match images with texts, and `04_train` is lesson 04.
+# `data_root` is the only parameter that you must set. The command above also chooses a folder for the results, and a
+# **backbone**, which is the pretrained network that turns your images and texts into vectors. CLIP and SigLIP
+# (`siglip`) are two backbones that were pretrained to match images with texts.
+#
+# You can leave the other parameters as they are for now. Their comments use some words that come later: section 2
+# explains *held out*, section 4 explains *folds*, and section 6 explains the *review*. The name `04_train` means
+# lesson 04.
 #
 # Sections 3 and 5 explain the mathematics. If you only want to clean a table, you need not read them, but do run their
 # cells. After you change a parameter, a cell that would use values made with the old setting prints an "Out of date"
@@ -124,9 +129,10 @@ show_links("your-own-data", "tables", "search", "glossary")
 # images/0012.jpg,"is teal, and has no stripes",images/0015.jpg
 # ```
 #
-# The practice table holds 1,800 triplets from **wardrobe**, the course's small dataset of dyed garments, followed by a
-# dozen repeated rows. We spoiled a fifth of the rows with four kinds of mistake that people and captioning models
-# really make:
+# The practice table holds 1,800 triplets from **wardrobe**, the course's small dataset of dyed garments, followed by
+# a dozen repeated rows. We call a correct row **clean**. Real texts are written by people or by *captioning models*,
+# which are networks that describe images, and both make mistakes. We made a fifth of the rows wrong, with equal
+# numbers of four such mistakes:
 #
 # - The two images are **reversed**, so that the text describes the opposite change.
 # - One word of the text is wrong.
@@ -137,10 +143,10 @@ show_links("your-own-data", "tables", "search", "glossary")
 # model reads it. We use it only to simulate a reviewer in section 7, and to measure how good the audit is in section
 # 9.
 #
-# `prepare_table` reads the table and checks every image. It then passes each image and each text once through a
-# **backbone**, a pretrained network whose weights stay frozen, and caches the resulting vectors, the **features**. The
-# practice table uses the backbone called `small`, which is a ResNet-18 for images with a MiniLM for texts. Every model
-# in this lesson is a small network on top of the cached features, so we can afford to train many models.
+# `prepare_table` reads the table and checks every image. It then passes each image and each text once through the
+# backbone, whose weights stay frozen, and caches the resulting vectors, the **features**. The practice table uses the
+# backbone called `small`, which is a ResNet-18 for images with a MiniLM for texts. Every model in this lesson is a
+# small network on top of the cached features, so we can afford to train many models.
 
 # %% tags=["nbval-ignore-output"]
 settings = {name: given[name] for name in of_models}
@@ -161,8 +167,8 @@ show(triplet_figure(table, triplets[:6], "The first rows of the table, which may
 # cheap to fix. The column `first lines` tells you where in your file to find some examples of each fault. An image is
 # a *copy* if its file has the same bytes as another file. A row that is *repeated* gets twice the weight in training.
 #
-# Counting cannot find the fault that this course is about: a row whose three parts are each fine, but do not belong
-# together. For that we need a model.
+# Counting cannot find the fault that this course is about: a row whose three parts are each fine, but whose text does
+# not lead from its reference to its target. For that we need a model.
 #
 # ## 2. Train a first model
 #
@@ -187,12 +193,15 @@ show(plots.search_figure(experiment, run.composer), "06_search")
 # ranks first. The **score** is the mean of R@1, R@10 and R@50. The number after `untrained` is the score of the same
 # composer before any training.
 #
-# A score depends on the held-out rows as well as on the model. Those rows are wrong as often as the training rows, and
-# even a good model tends to miss the target of a wrong row. Fewer held-out rows also make a smaller gallery, in which
-# any target is easier to find. So two scores can be compared only if they were measured on exactly the same rows.
+# A score depends on the held-out rows as well as on the model. The held-out rows come from the same table as the
+# training rows, so some of them are wrong too. Even a good model tends to miss the target of a wrong row, which
+# lowers the score. The number of held-out rows matters as well: fewer rows make a smaller gallery, in which any
+# target is easier to find. So two scores can be compared only if they were measured on exactly the same rows.
 #
-# The figure shows three held-out searches, with a blue frame around the row's own target. A text there may make no
-# sense, because nobody has corrected these rows.
+# The figure shows three held-out searches, with the easiest at the top. Each line has the reference and the text on
+# the left, and then the five images that the model ranks first. The row's own target stands apart on the far right,
+# and a blue frame marks it wherever it appears. The percentage in the title is R@5, not the score. A text in the
+# figure may make no sense, because nobody has corrected these rows.
 #
 # The model is now saved in the **run folder**, the folder in which this lesson writes its results.
 #
@@ -218,7 +227,7 @@ show(plots.search_figure(experiment, run.composer), "06_search")
 # $$
 
 # %%
-# The rows in random order. The first M = doubt.RIVALS lend their targets, and D is the length of a unit vector.
+# Shuffle the rows. The targets of the first M = doubt.RIVALS rows are the rivals. Each vector has D entries.
 others = triplets[torch.randperm(len(triplets), generator=torch.Generator().manual_seed(0))]
 rivals = embed_images(run.composer, features.images, others[: doubt.RIVALS, 2])  # [M, D]
 
@@ -233,10 +242,14 @@ def lift(rows):  # [n, 3] gives [n]; columns 0, 1 and 2 are reference, text and 
 # A lift of 50 means that the query singles out its target. A lift of 1 means that the query tells us nothing: the
 # target is no more probable than an image picked at random from the table.
 #
-# Now we can weigh four **hypotheses** about a row: that the row is clean, or that one of its three parts is wrong. The
-# **evidence** $E$ for a hypothesis is the probability of the row's target under that hypothesis, divided by the
-# probability of picking that target at random. The lift is a ratio of just this kind, because the rivals were picked
-# at random. So we can write each evidence in terms of lifts.
+# Now we can weigh four **hypotheses** about a row: that the row is clean, or that one of its three parts is wrong.
+# For each hypothesis we ask how probable the row's target would be if that hypothesis were true. The more probable
+# the target, the better the hypothesis explains the row.
+#
+# We divide all four probabilities by the same number, the probability of picking that target at random, and call each
+# result the **evidence** $E$ for its hypothesis. Dividing does not change which hypothesis wins. But it makes each
+# evidence a ratio of the same kind as the lift, whose rivals were picked at random. So we can write each evidence in
+# terms of lifts.
 #
 # - **The row is clean.** The target follows from this reference and this text, so the evidence is the row's own lift.
 # - **The reference is wrong.** The target follows from this text and from some other reference. We do not know which
@@ -298,13 +311,14 @@ assert_close(simple_doubt.cpu(), doubt.doubt(log_evidence), atol=2e-3, rtol=2e-3
 # The simple doubt has two weaknesses, and the audit has a remedy for each.
 #
 # **The first weakness is memorisation.** In section 3 the model judged rows that it had trained on. A network
-# memorises its training rows, and a wrong row that has been memorised looks clean. The remedy is cross-validation. The
-# audit deals the rows into groups called **folds**. For each fold it trains a fresh model on the other folds, and that
-# model judges only the fold that it never saw. Rows about the same two images go into the same fold. Otherwise the
-# model could memorise one copy of a repeated row, and then find the other copy clean.
+# memorises its training rows, and a wrong row that has been memorised looks clean. The remedy is cross-validation.
+# The audit deals the rows into groups called **folds**. For each fold it trains a fresh composer on the other folds.
+# We call that composer the **fold's network**, and it judges only the fold that it never saw. Rows about the same two
+# images go into the same fold. Otherwise the network could memorise a row, and then find a repeat of that row clean.
 #
-# **The second weakness is that real mistakes are not random swaps.** Our hypotheses suppose that one part was replaced
-# by a part of a random row. A reversed row is not like that, because its three parts do belong together. To catch it,
+# **The second weakness is that real mistakes are not random swaps.** Our hypotheses suppose that one part of the row
+# was replaced by the same part of a random row, which we call a **random swap**. A reversed row is not like that. It
+# still has its own two images and its own text, and only the order of the images is wrong. To catch a reversed row,
 # we have to run the row **backwards**, with its reference and its target exchanged, and compare $L(r, t, y)$ with
 # $L(y, t, r)$. Other mistakes call for other measurements. So the audit takes about twenty measurements of each row,
 # which we call **clues**:
@@ -318,22 +332,27 @@ assert_close(simple_doubt.cpu(), doubt.doubt(log_evidence), atol=2e-3, rtol=2e-3
 #
 # The **linear model** is fitted on the same rows as the fold's network. It has little room to memorise, so it makes a
 # useful second opinion. It joins the frozen features of a row's three parts into one vector, and fits a Gaussian
-# distribution to these vectors. The Gaussian's covariances record how the parts vary together, and its density at a
-# row serves as the evidence for "clean". A wrong text would be independent of the two images. So for "the text is
-# wrong", the model sets the covariances between the text and the images to zero, and computes the density again. It
-# treats the reference and the target in the same way.
+# distribution to these vectors. The Gaussian's covariances record how the parts vary together, so its density is high
+# at a row whose parts fit each other.
+#
+# That density serves as the linear model's evidence for "clean". A wrong text would be independent of the two images.
+# So for "the text is wrong", the model sets the covariances between the text and the images to zero, and computes the
+# density again. It treats the reference and the target in the same way. Unlike the evidences of section 3, these four
+# densities are not ratios. That does no harm, because we only ever use one of them divided by another.
 #
 # How should the clues be weighed against each other? We have no labels to learn from, but we can make some. The audit
-# copies rows of the table, and plants one known mistake in each copy. These copies have nothing to do with our answer
-# key, the column `planted`: the audit makes them for any table.
+# takes rows of the table, and makes a **spoiled version** of each by giving it one known mistake. The original rows
+# stay as they are. The audit does this for any table, and never looks at our answer key, the column `planted`.
 #
-# The copies have seven kinds of mistake: a reversed row, an empty phrase, a random text, a similar text, a random
-# reference, a random target and a similar target. A *similar* text is another text of the table whose features are
-# close to those of the row's own text, and a similar target is chosen in the same way. Mistakes like these two, which
-# leave a row almost right, are called **near misses**.
+# The spoiled versions have seven kinds of mistake: a reversed row, an empty phrase, a random text, a similar text, a
+# random reference, a random target and a similar target. A *similar* text is another text of the table whose features
+# are close to those of the row's own text, and a similar target is chosen in the same way. Mistakes like these two,
+# which leave a row almost right, are called **near misses**. The practice table has two kinds of near miss of its
+# own: the wrong word and the look-alike target.
 #
-# The audit then fits a linear classifier that uses the clues to tell each kind of copy from the table's own rows.
-# Section 5 shows how the classifier's output becomes the doubt. First, let us run the audit and look at what it finds.
+# The audit then fits a linear classifier that uses the clues to tell each kind of spoiled version from the table's
+# own rows, which are mostly clean. Section 5 shows how the classifier's output becomes the doubt. First, let us run
+# the audit and look at what it finds.
 
 # %% tags=["nbval-ignore-output"]
 result = audit(experiment, folds)
@@ -344,31 +363,35 @@ show(plots.worst_rows_figure(result), "06_worst")
 
 # %% [markdown]
 # The file `audit.csv` holds your rows, with the most doubtful row first. Beside each row it gives the row's `line` in
-# your file, its `doubt`, its most likely `problem` and sometimes a `proposal`. A proposal is a suggested repair: to
-# exchange the two images, or to use a text or a target that fits the row better, according to the fold's models. Every
-# row has a problem named, even the cleanest, because that column answers the question "if this row is wrong, what is
-# wrong with it?".
+# your file, its `doubt`, its most likely `problem` and sometimes a `proposal`. The column `problem` answers the
+# question "if this row is wrong, what is wrong with it?", so it is filled in even for the cleanest row. A proposal is
+# a suggested repair. It may be to exchange the two images. It may also be another text or another target, which the
+# fold's models find to fit the row better.
 #
 # The printed message is the audit's **advice**: what share of the rows looks wrong, how many rows to read, and how
-# many of those to expect to be wrong. The share is only an estimate. It misses mistakes that look right, and it counts
-# correct rows that the models cannot understand. On the practice table it falls short of the true fifth, because half
-# of our mistakes are near misses.
+# many of those to expect to be wrong. The share is only an estimate. It misses mistakes that look right, and it
+# counts correct rows that the models cannot understand. On the practice table, compare the estimate with the true
+# share, which is 20%. Bear in mind that half of our mistakes are near misses, which look almost right.
 #
 # In the histogram, the hump below 0 holds the rows that look clean, and the tail on the right holds the suspicious
 # rows. A narrow spike in the tail usually comes from the empty phrases, which all get nearly the same doubt. The line
 # at 0 is not a cut-off between right and wrong. Where most rows are clean, a row with a doubt just above 0 is still
-# probably clean, as section 5 will show. So the share in the histogram's title differs from the share in the advice.
+# probably clean, as section 5 will show. The histogram's title counts every row above 0, including those that are
+# probably clean. So that percentage is not an estimate of the share of wrong rows, and need not match the advice.
 #
-# The second figure shows the six most doubtful rows. Check each against its label. In a reversed row, the text
-# describes the image on the left. The audit can be right that a row is wrong, and still name the wrong problem.
+# The second figure shows the six most doubtful rows. The heading above each row names its problem, so check whether
+# you agree. In a reversed row, the text describes the image on the left. The audit can be right that a row is wrong,
+# and still name the wrong problem. For example, one wrong word can turn "is black rather than orange" into "is orange
+# rather than orange". That text seems to describe the orange reference, so the row looks reversed.
 #
 # Before you read single rows, look for patterns. The next cell groups the *doubted* rows, those with a doubt above 0,
-# by a column of your choice (`group_by`) and by image. If many doubted rows share an author or an image, you have
-# found a fault in the way that the table was made, and can fix many rows at once.
+# by a column of your choice (`group_by`) and by image. If many doubted rows share an author or an image, you may have
+# found a fault in the way that the table was made, and can then fix many rows at once.
 #
-# In both summaries, `share` is the fraction of the group's rows that are doubted, and `usual problem` is the commonest
-# problem among those rows. The second summary lists each image under `picture`, and `odd` says whether that image is
-# unlike the table's other images.
+# In both summaries, `share` is the fraction of the group's rows that are doubted, and `usual problem` is the
+# commonest problem among those rows. The second summary lists each image under `picture`, and `odd` says whether that
+# image is unlike the table's other images. Look at the column `rows` too. An image that is used in only a few rows
+# can have all of them doubted by chance, so open the image before you blame it.
 
 # %% tags=["nbval-ignore-output"]
 if grouping := group_by or ("captioner" if practice else ""):
@@ -385,25 +408,28 @@ if practice:
 # ## 5. How the audit computes the doubt, step by step
 #
 # We now rebuild the audit's doubt from its ingredients, and check each step against the library. The doubt blends two
-# opinions about each row: the classifier's, and that of the fold's network and linear model. We call the second
-# opinion *direct*, because it takes the evidences of those two models as they are, without passing them through the
-# classifier.
+# opinions about each row. The first opinion is the classifier's. The second combines the evidences of the fold's
+# network with those of the linear model. We call the second opinion *direct*, because it takes those evidences as
+# they are, without passing them through the classifier.
 #
 # **Step 1: the classifier's opinion.** For each row and each of the seven kinds of mistake $k$, the classifier gives a
 # ratio $\rho_k$. It says how many times more probable the row's clues are if the row has mistake $k$ than if the row
 # is clean.
 #
-# The classifier cannot use the table's own rows as examples of clean rows, because some of them are wrong. It treats
-# the table as a *mixture*, in which an unknown share $\pi_k$ of the rows has mistake $k$ and the rest are clean, and
-# it estimates those shares too. (Exercise 3 shows how shares can be estimated without labels.) The two near misses are
-# an exception. They look so much like clean rows that their shares cannot be estimated, so the audit assumes one
-# similar text and one similar target for every 50 clean rows.
+# The classifier learns by comparing the spoiled versions with the table's own rows. But it cannot assume that all of
+# the table's rows are clean, because some of them are wrong. So it treats the table as a *mixture*, in which an
+# unknown share $\pi_k$ of the rows has mistake $k$ and the rest are clean, and it estimates those shares too.
+# (Exercise 3 shows how shares can be estimated without labels.) The two near misses are an exception. They look so
+# much like clean rows that their shares cannot be estimated, so the audit assumes one similar text and one similar
+# target for every 50 clean rows.
 #
 # We assign each mistake to the one part of the row that it spoils. A reversed row spoils both images, and by
-# convention we assign it to the reference. For each part $p$, we add up the ratios of its mistakes, weighting each by
-# its share. The result $C_p$ is the classifier's evidence that part $p$ is wrong, relative to the evidence that the
-# row is clean. Step 4 will average over the three parts, as section 3 did, but these weighted terms should be summed.
-# So we multiply by 3 here, to cancel that later division:
+# convention we assign it to the reference. For each part $p$, we add up the ratios of its mistakes. Each ratio is
+# weighted by its mistake's share among the wrong rows, which is $\pi_k / \sum_k \pi_k$.
+#
+# The three parts' totals add up to the classifier's evidence that the row is wrong, relative to the evidence that it
+# is clean. But step 4 will take the mean of the three parts, as section 3 did, and a mean is only a third of a sum.
+# So we multiply by 3 now. The result $C_p$ is the classifier's evidence that part $p$ is wrong:
 #
 # $$
 # C_p = 3 \, \frac{\sum_{k \text{ spoils } p} \pi_k \, \rho_k}{\sum_k \pi_k}
@@ -418,10 +444,14 @@ by_classifier = 3 * (pi * rho) @ spoils.double() / pi.sum()  # [N, 3] for the re
 print("Estimated shares:", ", ".join(f"{name} {share:.1%}" for name, share in zip(MISTAKES, pi, strict=True)))
 
 # %% [markdown]
-# **Step 2: the direct opinion.** The fold's network and its linear model each give the four evidences of section 3. We
-# treat the two models as independent, and so multiply their evidences. The library keeps the logarithm of that product
-# in `result.of_swaps`. We divide the product for part $p$ by the product for a clean row. The result $D_p$ is then
-# relative to a clean row, as $C_p$ is:
+# The printed shares are the $\pi_k$. On the practice table, compare them with the truth, which is 5% for each of our
+# four kinds of mistake. Our reversed rows and empty phrases go by the same names here. The closest names for our wrong
+# words and look-alike targets are `similar text` and `similar target`, whose shares were assumed and not estimated.
+#
+# **Step 2: the direct opinion.** The fold's network and its linear model each give the four evidences of section 3.
+# We treat the two models as independent, and so multiply their evidences. The library keeps the logarithm of that
+# product in `result.of_swaps`. We divide the product for part $p$ by the product for a clean row. The result $D_p$ is
+# then relative to a clean row, as $C_p$ is:
 #
 # $$
 # D_p = \frac{E_p^{\text{network}} \; E_p^{\text{linear}}}{E_{\text{clean}}^{\text{network}} \; E_{\text{clean}}^{\text{linear}}}
@@ -429,9 +459,9 @@ print("Estimated shares:", ", ".join(f"{name} {share:.1%}" for name, share in zi
 #
 # **Step 3: the blend.** The direct opinion was derived for parts that are swapped at random, so it deserves more
 # weight in a table where such swaps are common. Let $f$ be the fraction of the estimated mistakes that are random
-# references or random targets. The direct opinion gets a weight $w$, which is near 0 when $f$ is small, and reaches
-# its maximum of one half when $f$ is one half. The shape of $w$ is a design choice, and does not follow from any
-# theory. The two opinions are then blended as a weighted geometric mean, $B_p$:
+# references or random targets. The direct opinion gets a weight $w$, which is near 0 when $f$ is small. The weight
+# rises with $f$ until both reach one half, and stays at one half from then on. The shape of $w$ is a design choice,
+# and does not follow from any theory. The two opinions are then blended as a weighted geometric mean, $B_p$:
 #
 # $$
 # w = \tfrac{1}{2} \min(1, 2f)^2, \qquad B_p = C_p^{\,1 - w} \; D_p^{\,w}
@@ -485,10 +515,16 @@ assert_close(chance.float(), result.chance, atol=1e-3, rtol=1e-3)
 print(f"The mean chance is {chance.mean():.0%}, and {(chance >= 0.25).sum():,} rows have a chance of 25% or more.")
 
 # %% [markdown]
-# The advice of section 4 comes from these chances. The mean chance is its estimated share of wrong rows. (The shares
-# of step 1 add up to a second estimate, which need not be exactly the same.) The rows to read are those with a chance
-# of 25% or more, and the sum of their chances is the number of wrong rows to expect among them. The audit gives none
-# of these numbers for a table of under 500 rows, or when it can hardly find its own planted mistakes.
+# The advice of section 4 comes from these chances. The share of rows that "look wrong" is the mean chance. (You could
+# also estimate that share by adding up the seven shares printed in step 1. The two estimates need not be exactly the
+# same.)
+#
+# The rows to read are those with a chance of 25% or more. That threshold is our choice: below it, you would expect to
+# read more than four rows for each mistake that you find. The sum of those rows' chances is the number of wrong rows
+# to expect among them.
+#
+# In two cases the chances cannot be trusted, and the advice gives none of these numbers. One is a table of under 500
+# rows. The other is when the classifier can hardly tell the spoiled versions from the table's own rows.
 #
 # ## 6. Review the most doubtful rows
 #
@@ -510,8 +546,11 @@ ReviewWidget(result, review).show()
 # You can also review in a spreadsheet. Open `audit.csv`, and type `keep`, `drop`, `exchange`, `proposal`,
 # `text: NEW TEXT` or `target: PATH` into the column `decision`. Save the file as "CSV UTF-8", and run the next cell.
 # Only the spreadsheet cells that you edited are read, so you can go on using the buttons above while the spreadsheet
-# is open. If a button and a spreadsheet cell disagree about one row, the decision that was recorded first applies, and
-# the other is stored beside it. The row is then reported as a conflict until you decide it again.
+# is open.
+#
+# You might decide the same row in two different ways, once with a button and once in the spreadsheet. Neither
+# decision is lost. The decision that reached the file `review.path` first is the one that applies, and the row is
+# reported as a conflict. To settle the conflict, decide that row again.
 #
 # ## 7. Clean the table, and measure the gain
 #
@@ -519,10 +558,12 @@ ReviewWidget(result, review).show()
 # table and compare its score with the score in section 2. That comparison would be unfair. You have just dropped or
 # rewritten the hardest held-out rows, so the score would rise even if the model were no better.
 #
-# `compare` therefore trains on each of the two tables, but scores every model on the *original* held-out rows. It also
-# keeps the corrected versions of those rows out of training. It repeats the training with several seeds, so that we
-# can tell a gain from luck. Beside your `method` it always scores two baselines: `infonce`, which is ordinary
-# contrastive training, and the untrained model.
+# `compare` therefore trains on each of the two tables, but scores every model on the *original* held-out rows. The
+# cleaned table contains those held-out rows too, some of them corrected. Training on them would give away the
+# answers, so `compare` leaves them out.
+#
+# `compare` repeats the training with several seeds, so that we can tell a gain from luck. Beside your `method` it
+# always scores two baselines: `infonce`, which is ordinary contrastive training, and the untrained model.
 #
 # If you are on the practice table and have decided nothing, we simulate a reviewer with the answer key, the column
 # `planted`. This reviewer reads as many rows as the audit advised, keeps the clean ones and corrects the wrong ones.
@@ -549,18 +590,25 @@ if reviewed is not review:
 # The columns `before` and `after` give the mean score over the seeds, with its standard deviation. The column `gain`
 # gives the mean difference, with a 95% confidence interval. If that interval includes 0, the gain is *within noise*:
 # these seeds cannot tell it from no gain at all. ("Noise" here means the variation from seed to seed, and not wrong
-# rows.) The last line recommends a model, and then says for each trained model whether cleaning helped.
+# rows.)
 #
-# Even the `untrained` score varies a little. Each seed gives the composer other starting weights, so the mean differs
-# from the number in section 2. The composer also standardises its inputs with statistics of the training rows, and
-# cleaning changes those slightly.
+# The sentences under the scores recommend the model with the highest mean score. They give its lead over the next
+# best model on the same table, again with a 95% interval. They then say for each trained model whether cleaning
+# helped.
 #
-# On the practice table, the mean score is a little higher after cleaning, but in the saved run both gains are within
-# noise. Three seeds are often too few to establish a gain of that size. To settle the question, raise `seeds`.
+# Two things about the line `untrained` may surprise you. First, its mean can differ from the untrained score in
+# section 2. That score came from one seed, and each seed gives the composer other starting weights. Second, its
+# `before` and `after` can differ, although nothing was trained. The composer standardises its inputs with statistics
+# of the training rows, and cleaning changes those statistics slightly.
 #
-# The comparison may well recommend `infonce`, as it does in the saved run, although ConeSep was designed for wrong
-# rows. ConeSep, the default `method`, treats half of every batch as noisy, whatever the true share is, and only a
-# fifth of the practice table is wrong. That is why the comparison always includes ordinary training.
+# On the practice table, the mean score is a little higher after cleaning. Before you believe a gain, check in the
+# column `gain` whether its interval includes 0. Three seeds are often too few to establish a small gain. If a gain is
+# within noise, raise `seeds` to narrow its interval.
+#
+# Look also at which model is recommended. ConeSep, the default `method`, was designed for wrong rows, but it need not
+# win. It treats half of every batch as wrong, whatever the true share is. Only a fifth of the practice table is
+# wrong, so ConeSep must distrust many clean rows, and it learns less from those rows. That is why the comparison
+# always includes ordinary training.
 #
 # ## 8. Save the recommended model, and search with it
 #
@@ -594,10 +642,11 @@ search_box(index, table.images, example_reference, table.texts[example_text])
 # table, the next cell prints nothing.
 #
 # We measure a ranking by its **AUROC**: the probability that a wrong row, picked at random, has a higher doubt than a
-# clean row, picked at random. A random ranking scores 0.5 and a perfect one scores 1. The printed table has a line for
-# each kind of mistake, and the line `any` takes all four kinds together. The column `problem right` is the share of
-# the wrong rows whose problem the audit named correctly. The last column is the AUROC of section 3's simple doubt,
-# computed with the same folds.
+# clean row, picked at random. A random ranking scores 0.5 and a perfect one scores 1. The printed table has a line
+# for each kind of mistake, and the line `any` takes all four kinds together. The table calls a text that says nothing
+# `vague_text`, one wrong word `wrong_word`, and a look-alike target `near_target`. The column `rows` counts the rows
+# with that mistake. The column `problem right` is the share of the wrong rows whose problem the audit named
+# correctly. The last column is the AUROC of section 3's simple doubt, computed with the same folds.
 
 # %% tags=["nbval-ignore-output"]
 if practice:
@@ -626,18 +675,18 @@ if practice:
 # %% [markdown]
 # Both panels follow a reader who goes down the ranking. The left panel shows what share of each kind of mistake the
 # reader has met so far ("a near neighbour" is a look-alike target). The right panel shows what share of the last 50
-# rows read were wrong.
+# rows read were wrong. Its vertical line, "stop here", marks the number of rows that the advice told us to read.
 #
 # Nearly all of the hundred most doubtful rows are wrong. Reversed rows and texts that say nothing (`vague_text`) are
 # found early, and with a higher AUROC than the simple doubt gives. One wrong word (`wrong_word`) and a look-alike
 # target (`near_target`) are much harder to find, because most of such a row is still right. For those two kinds the
-# extra clues add nothing, and in the saved run the simple doubt even has a slightly higher AUROC. These numbers come
-# from one seed, so do not read much into a difference of a few hundredths.
+# extra clues add nothing, as you can see by comparing the columns `AUROC` and `simple doubt` on their two lines.
+# These numbers come from one seed, so do not read much into a difference of a few hundredths.
 #
-# In the saved run the advice stops too early. The rows that it told us to read hold more wrong rows than it expected,
-# and at the line "stop here" well over 25% of the rows are still wrong. The audit assumes that near misses are rare,
-# and in this table they are not. That is why the advice tells you to read on for as long as you keep finding wrong
-# rows.
+# We can check the advice too. It aims to stop where only 25% of the rows being read are wrong. In the right panel,
+# look at the height of the curve around the line "stop here". If the curve stays well above 25% beyond that line, the
+# advice stopped too early. This can happen because the audit assumes that near misses are rare, and in this table
+# they are not. That is why the advice tells you to read on for as long as you keep finding wrong rows.
 #
 # **Expect less on real data.** If a table makes a mistake consistently, such as calling every teal garment green, the
 # models simply learn that mistake as the rule. With fewer than a few hundred rows the models have little to learn
@@ -745,9 +794,9 @@ check_noise_shares(noise_shares)
 #
 # ## What we found
 #
-# - Count first. Finding missing images, repeated rows and empty texts takes no model.
+# - Count first. Finding missing images, repeated rows and blank texts takes no model.
 # - Judge each row with a model that did not train on it. With no labels, you can still learn what mistakes look like,
-#   by planting some.
+#   by spoiling some rows on purpose.
 # - The audit's doubt blends a classifier's evidence with the direct evidence of two models. It tells you where to
 #   look, but only you can say whether a row is wrong or merely rare.
 # - To measure what cleaning gained, score the models on the same untouched rows, over several seeds, beside a plain
