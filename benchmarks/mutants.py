@@ -35,13 +35,13 @@ BY_HAND, HARMLESS = (
     tomllib.loads((ROOT / "benchmarks" / f"mutants_{name}.toml").read_text("utf-8")) for name in ("by_hand", "harmless")
 )
 TESTS = {  # the modules that mutmut changes, and the files of tests/ that must notice
-    "similarity": ["test_maths", "test_loss"],
+    "similarity": ["test_maths", "test_loss", "test_pair_maths"],
     "noise": ["test_noise"],
     "gfq": ["test_maths", "test_loss"],
     "nbl": ["test_maths", "test_loss"],
     "sinkhorn": ["test_sinkhorn", "test_maths"],
     "btu": ["test_maths", "test_sinkhorn", "test_loss"],
-    "loss": ["test_loss"],
+    "loss": ["test_loss", "test_pair_maths"],
     "training": ["test_training_loop"],
 }
 TESTS_BY_HAND = {"methods.conesep": ["test_loss"]}

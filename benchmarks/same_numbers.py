@@ -16,13 +16,14 @@ from typing import Any
 import torch
 
 from benchmarks import stored_numbers
-from benchmarks.stored_numbers import SPECS, Numbers, built_in_methods, differences, losses_and_gradients
+from benchmarks.stored_numbers import SPECS, Numbers, combinations, differences, losses_and_gradients
 from conesep_lib import Method
 from conesep_lib.composers import composer_class
 from conesep_lib.runs import identity
 
 ROOT = Path(__file__).resolve().parents[1]
 MATHS = [f"tests/test_{name}.py" for name in ("maths", "loss", "sinkhorn", "noise", "training", "baselines", "links")]
+MATHS += ["tests/test_training_loop.py", "tests/test_pair_maths.py"]
 
 
 def main(changed: list[str]) -> None:
@@ -30,7 +31,7 @@ def main(changed: list[str]) -> None:
     table, stored = identity.TABLE, json.loads(stored_numbers.FILE.read_bytes())
     if stored.pop("results version") != identity.RESULTS_VERSION:
         table, stored = {}, {}
-    pairs = {f"{method.__name__} {name}": (method, name) for method in built_in_methods() for name in SPECS}
+    pairs = combinations()
     if unknown := set(changed) - {word for name in pairs for word in name.split()}:
         sys.exit(f"--changed: {', '.join(unknown)} is no built-in class of a method or a composer.")
     kept = [name for name in pairs if name in table and name in stored and not set(changed) & set(name.split())]
@@ -50,7 +51,7 @@ def main(changed: list[str]) -> None:
     for composer in SPECS:  # what a user's own method starts from. It has no loss, and InfoNCE vouches for the rest.
         name = f"Method {composer}"
         entries[name] = _entry(Method, composer, table.get(name, {}) if f"InfoNCE {composer}" in kept else {})
-    numbers = {name: stored[name] if name in kept else _rounded(each) for name, each in found.items()}
+    numbers = {name: _rounded(each) | (stored[name] if name in kept else {}) for name, each in found.items()}
     numbers["results"] = stored.get("results", numbers["results"])  # never renewed, so small changes cannot add up
     write_lines(identity.TABLE_FILE, entries)
     write_lines(stored_numbers.FILE, {"results version": identity.RESULTS_VERSION} | numbers)

@@ -18,7 +18,7 @@ from torch import Tensor
 from conesep_lib import Config, Method, prepare, train
 from conesep_lib._support import devices
 from conesep_lib.backbones.feature_table import FeatureTable
-from conesep_lib.composers import composer_class
+from conesep_lib.composers import build_composer, composer_class
 from conesep_lib.composers.features import Features, TrainingSet
 from conesep_lib.datasets import corruption, load_dataset
 from conesep_lib.methods import method_class, method_names
@@ -49,26 +49,45 @@ SPECS: dict[str, dict[str, Any]] = {  # one for each built-in composer
 def built_in_methods() -> list[type[Method]]:
     """Those that users can name, and the variants of the studies."""
     variants = [arm["variant"] for study in STUDIES.values() for arm in study.arms.values() if "variant" in arm]
-    return list(dict.fromkeys([*map(method_class, method_names()), *variants]))
+    named = [method_class(name) for name in method_names()]
+    return list(dict.fromkeys([*named, *(method.on_pairs for method in named if method.on_pairs), *variants]))
+
+
+def combinations() -> dict[str, tuple[type[Method], str]]:
+    """Each built-in method with each composer that it can train, by their names."""
+    every = {f"{method.__name__} {name}": (method, name) for method in built_in_methods() for name in SPECS}
+    return {name: pair for name, pair in every.items() if _tasks(*pair)}
+
+
+def _tasks(method: type[Method], composer: str) -> list[str]:
+    on_pairs = composer_class(SPECS[composer]).takes_pairs and not method.on_pairs
+    on_pairs = on_pairs and method.__module__.startswith("conesep_lib.methods")  # no study's variant runs on pairs
+    return [task for task in method.tasks if task == "triplets" or on_pairs]
 
 
 def differences(stored: Numbers, found: Numbers) -> list[str]:
+    """A number that is new has nothing to differ from."""
     return [
-        f"{name}: {found.get(name)}, was {stored.get(name)}"
-        for name in stored | found
-        if not math.isclose(stored.get(name, math.nan), found.get(name, math.nan), rel_tol=TOLERANCE, abs_tol=1e-4)
+        f"{name}: {found.get(name)}, was {stored[name]}"
+        for name in stored
+        if not math.isclose(stored[name], found.get(name, math.nan), rel_tol=TOLERANCE, abs_tol=1e-4)
     ]
 
 
 def losses_and_gradients(method: type[Method], composer: str) -> Numbers:
     """After an epoch of warm-up and two more: each loss term, the last step's gradient, and the final trust."""
+    by_task = {task: _trained(method, composer, task) for task in _tasks(method, composer)}
+    return by_task.pop("triplets", {}) | dict(_flat(by_task))
+
+
+def _trained(method: type[Method], composer: str, task: str) -> Numbers:
     spec = SPECS[composer] | {"image_width": WIDTH, "text_width": WIDTH}
-    data = _training_set(as_tokens=spec["kind"] == "qformer")
+    data = _training_set(as_tokens=spec["kind"] == "qformer", of_pairs=task == "pairs")
     torch.manual_seed(0)
-    model = composer_class(spec).from_spec(spec)
+    model = build_composer(spec | method.composer_settings)
     with torch.no_grad():
         for weights in model.parameters():  # a layer that starts at zero would hide the layers before it
-            weights += 0.1 * torch.randn_like(weights)
+            weights.add_(0.1 * torch.randn_like(weights))
     model.calibrate(data)
     trainer = Trainer(model, method(Config(**BRIEF), data, model))
     if method.is_told_the_truth:
@@ -83,8 +102,8 @@ def results() -> Numbers:
     """What the rest of the library makes of those: the noise, a run folder, a row of the grid, and the precision."""
     with TemporaryDirectory() as folder:
         images, texts, triplets = _problem(2 * COUNT)
-        file, parts = Path(folder, "own.npz"), {"train": triplets[:COUNT], "evaluation": triplets[COUNT:]}
-        np.savez(file, images=images, texts=texts, noise=images[:8].flip(1), **parts)
+        file, (trained, scored) = Path(folder, "own.npz"), triplets.split(COUNT)
+        np.savez(file, images=images, texts=texts, noise=images[:8].flip(1), train=trained, evaluation=scored)
         config = Config(dataset="embeddings", data_root=file, sigma=0.5, run_dir=Path(folder, "run"), **BRIEF)
         experiment = prepare(config)
         run, baseline = train(experiment), train_comparison(experiment)
@@ -114,14 +133,14 @@ def _problem(count: int) -> tuple[Tensor, Tensor, Tensor]:
     return torch.cat([references, references + texts]), texts, torch.stack([rows, rows, count + rows], dim=1)
 
 
-def _training_set(as_tokens: bool) -> TrainingSet:
+def _training_set(as_tokens: bool, of_pairs: bool) -> TrainingSet:
     images, texts, triplets = _problem(COUNT)
     triplets[::3, 2] = triplets[::3, 2].roll(1)  # every third triplet is noisy
     if as_tokens:
         images, texts = torch.stack([images, images.roll(1, 1)], dim=1), (5 * texts[:, :3].abs()).long().clamp_max(19)
     cpu = torch.device("cpu")
     image_table, text_table, noise = (FeatureTable.of(rows, cpu) for rows in (images, texts, images[:8].flip(-1)))
-    return TrainingSet(Features(image_table, text_table, {"gaussian": noise}), triplets)
+    return TrainingSet(Features(image_table, text_table, {"gaussian": noise}, of_pairs), triplets)
 
 
 def _summary(name: str, values: Tensor) -> Numbers:

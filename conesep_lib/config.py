@@ -19,12 +19,15 @@ __all__ = ["Config"]
 
 METHODS = {  # the name that users give → FILE:CLASS in methods/
     "conesep": "conesep:ConeSep",
+    "conesep_one_column": "conesep_one_column:ConeSepOneColumn",
+    "conesep_one_column_random": "conesep_one_column:ConeSepOneColumnRandom",
     "conesep_plus": "conesep_plus:ConeSepPlus",
     "conesep_random": "conesep_random:ConeSepRandom",
     "conesep_release": "conesep_release:ConeSepRelease",
     "habit": "habit:Habit",
     "infonce": "infonce:InfoNCE",
     "intent": "intent:Intent",
+    "ncr": "ncr:NCR",
     "oracle": "oracle:Oracle",
     "robust": "robust:Robust",
     "small_loss": "small_loss:SmallLoss",

@@ -16,13 +16,14 @@ from conesep_lib._support.threads import one_thread
 from conesep_lib.backbones.base import Backbone
 from conesep_lib.backbones.cache import FeatureCache
 from conesep_lib.backbones.given import GivenFeatures
-from conesep_lib.composers import Composer, composer_class
+from conesep_lib.composers import Composer, build_composer, composer_class
 from conesep_lib.composers.features import Features, TrainingSet
-from conesep_lib.config import Config
+from conesep_lib.config import METHODS, Config
 from conesep_lib.datasets import Dataset, corruption, load_dataset, noise_file
+from conesep_lib.datasets.settings import BUILT_IN
 from conesep_lib.errors import ConeSepError
 from conesep_lib.evaluation import Retrieval, Scores, evaluate
-from conesep_lib.methods import chosen_method
+from conesep_lib.methods import chosen_method, method_class
 from conesep_lib.methods.base import Method
 from conesep_lib.noise import NoiseRecord
 from conesep_lib.training import Trainer
@@ -59,6 +60,7 @@ class Experiment:
     def __init__(self, config: Config, source: Source) -> None:
         config = config.with_files_read()
         self.config, self.source, self.features = config, source, source.features
+        _check_methods(config, source.dataset)
         self.dataset, triplets, record = _with_noise(source.dataset, config)
         if len(self.dataset.texts) > len(source.dataset.texts):
             self.features = replace(source.features, texts=source.cache.texts(self.dataset.texts))
@@ -80,18 +82,22 @@ class Experiment:
 
     @property
     def method_class(self) -> type[Method]:
-        return chosen_method(self.config)
+        return chosen_method(self.config, self.dataset.task)
+
+    def spec_for(self, method: type[Method]) -> dict[str, Any]:
+        """From which that method's composer is built."""
+        return self.composer_spec | method.composer_settings
 
     def trainer(self, data: TrainingSet | None = None, variant: type[Method] | None = None) -> Trainer:
         """A fresh model under this experiment's method, or a variant of it. One seed gives all the same composer."""
-        data, method_class = self.data if data is None else data, variant or self.method_class
+        data, kind = self.data if data is None else data, variant or self.method_class
         torch.manual_seed(derived_seed("weights", self.config.seed))
-        composer = self.composer_class.from_spec(self.composer_spec).to(self.features.device)
+        composer = build_composer(self.spec_for(kind)).to(self.features.device)
         if pretrained := self.source.cache.composer_weights():
             composer.load_state_dict(pretrained)
         composer.bf16 = uses_bf16(self.config.precision, self.features.device)
         composer.calibrate(data)
-        method = method_class(self.config, data, composer)
+        method = kind(self.config, data, composer)
         if method.is_told_the_truth:
             method.get_buffer("clean").copy_(self.record.is_clean)
         return Trainer(composer, method)
@@ -118,21 +124,30 @@ def prepare(config: Config) -> Experiment:
     config = config.with_files_read()
     with explaining_memory():
         dataset = load_dataset(config)
+    _check_methods(config, dataset)
     _with_noise(dataset, config)
     if dataset.vectors and dataset.vectors.noise is None:
         notice("The file has no array `noise` of encoded noise images, so GFQ's boundary uses the empirical sampler.")
     return Experiment(config, encode(dataset, config))
 
 
+def _check_methods(config: Config, dataset: Dataset) -> None:
+    chosen_method(config, dataset.task)
+    if config.compare_with in METHODS and dataset.task not in method_class(config.compare_with).tasks:
+        raise ConeSepError(f"compare_with: {config.compare_with} cannot train on {dataset.task}. Choose another.")
+
+
 def backbone_of(config: Config) -> Backbone:
-    return Backbone(config.backbone, image_size=64 if config.dataset == "wardrobe" else 128)
+    return Backbone(config.backbone, image_size=64 if config.dataset in BUILT_IN else 128)
 
 
 def encode(dataset: Dataset, config: Config) -> Source:
     started, device = time.perf_counter(), choose_device(config.device)
     with explaining_memory():
         cache = GivenFeatures(dataset.vectors, device) if dataset.vectors else FeatureCache(backbone_of(config), device)
-        features = Features(cache.images(dataset.images), cache.texts(dataset.texts), cache.noise())
+        if dataset.of_pairs and not composer_class(cache.composer_spec).takes_pairs:
+            raise ConeSepError(f"backbone: {config.backbone} needs a reference image, and pairs have none. Use siglip.")
+        features = Features(cache.images(dataset.images), cache.texts(dataset.texts), cache.noise(), dataset.of_pairs)
     used = torch.cat([dataset.train, *(queries.triplets for queries in dataset.evaluation)])[:, 1]
     empty = torch.tensor([not text.strip() for text in dataset.texts])
     text_counts = {"empty": int(empty[used].sum()), "over_long": int(cache.overflows(dataset.texts)[used].sum())}

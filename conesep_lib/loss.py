@@ -11,13 +11,17 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from conesep_lib import btu, gfq, nbl
-from conesep_lib.similarity import cosines, paired_cosines, widened
+from conesep_lib.similarity import cosines, paired_cosines, widened, without
 
 __all__ = ["ConeSepLoss"]
 
 
 class ConeSepLoss(nn.Module):
-    """For any model and loop. It has no parameters, and the defaults are those of docs/parameters.md."""
+    """For any model and loop. It has no parameters, and the defaults are those of docs/parameters.md.
+
+    For image-text pairs, set `symmetric`: L_robust then runs in both directions. One partition serves both, and only
+    the query has an anchor.
+    """
 
     def __init__(
         self,
@@ -30,6 +34,7 @@ class ConeSepLoss(nn.Module):
         gamma: float = 0.7,
         epsilon: float = 0.05,
         partition: str = "share",
+        symmetric: bool = False,
     ) -> None:
         super().__init__()
         if not (tau > 0 and epsilon > 0 and 0 <= omega <= 1 and 0 <= gamma <= 1 and min(kappa, zeta, nu) >= 0):
@@ -37,7 +42,7 @@ class ConeSepLoss(nn.Module):
         if partition not in gfq.RULES:
             raise ValueError(f"partition must be one of {gfq.RULES}, not {partition!r}")
         self.tau, self.omega, self.gamma, self.epsilon, self.partition = tau, omega, gamma, epsilon, partition
-        self.kappa, self.zeta, self.nu = kappa, zeta, nu
+        self.kappa, self.zeta, self.nu, self.symmetric = kappa, zeta, nu, symmetric
 
     def forward(
         self,
@@ -46,10 +51,12 @@ class ConeSepLoss(nn.Module):
         negative: Tensor,
         warming_up: bool = False,
         boundary: Tensor | float | None = None,
+        also_right: Tensor | None = None,
     ) -> Tensor:
         """From Fc [B, D], Ft [B, (T,) D] and Fneg [B, D], of any length and float type, to a scalar.
 
-        Without a `boundary`, 𝔹 is the mean similarity of the batch's mismatched pairs.
+        Without a `boundary`, 𝔹 is the mean similarity of the batch's mismatched pairs. `also_right` [B, B] marks
+        the targets j ≠ i that query i must not be pushed away from, such as the same image under another caption.
         """
         shapes = [list(each.shape) for each in (query, target, negative)]
         if not (query.ndim == 2 and target.ndim in (2, 3) and shapes[0] == shapes[2] == [len(target), shapes[1][-1]]):
@@ -64,7 +71,8 @@ class ConeSepLoss(nn.Module):
         with torch.autocast(query.device.type, enabled=False):  # s/τ needs more digits than half precision has
             query = _unit(widened(query))
             target, negative = (_unit(each.to(query.dtype)) for each in (target, negative))
-            return torch.stack(list(self.terms(query, target, negative, warming_up, select, self.plan).values())).sum()
+            terms = self.terms(query, target, negative, warming_up, select, self.plan, also_right)
+            return torch.stack(list(terms.values())).sum()
 
     def terms(
         self,
@@ -74,20 +82,32 @@ class ConeSepLoss(nn.Module):
         warming_up: bool,
         select: Callable[[Tensor], Tensor],
         plan: Callable[[Tensor, Tensor], Tensor],
+        also_right: Tensor | None = None,
     ) -> dict[str, Tensor]:
         """The weighted terms, from unit vectors. `select` takes S [B, B], and says which rows are clean [B]."""
-        similarity = cosines(query, target)  # [B, B]
-        terms = {
-            "robust": nbl.robust_loss(similarity, self.tau),
-            "intra": self.zeta * nbl.intra_loss(paired_cosines(query, negative)),
-        }
+        similarity = without(cosines(query, target), also_right)  # [B, B]
+        robust = nbl.robust_loss(similarity, self.tau)
+        if self.symmetric:
+            robust = (robust + nbl.robust_loss(similarity.T, self.tau)) / 2
+        terms = {"robust": robust, "intra": self.zeta * nbl.intra_loss(paired_cosines(query, negative))}
         if warming_up:
-            return terms | {"inter": self.nu * nbl.inter_loss(cosines(negative, target), self.tau)}
+            to_targets = cosines(negative, target)
+            if also_right is not None:  # L_inter draws an anchor to other targets, so a cosine of 1 asks for nothing
+                to_targets = to_targets.masked_fill(also_right, 1)
+            return terms | {"inter": self.nu * nbl.inter_loss(to_targets, self.tau)}
 
         clean = select(similarity.detach())
-        joint = btu.joint_similarity(similarity, cosines(query, negative))  # [B, 2B]
-        labels = btu.soft_labels(plan(joint, clean), clean, self.gamma)
+        joint = self.joint(similarity, query, negative)
+        labels = self.labels(plan(joint, clean), clean)
         return terms | {"unlearning": self.kappa * btu.unlearning_loss(joint, labels, self.tau)}
+
+    def joint(self, similarity: Tensor, query: Tensor, negative: Tensor) -> Tensor:
+        """Z: [B, 2B]."""
+        return btu.joint_similarity(similarity, cosines(query, negative))
+
+    def labels(self, plan: Tensor, clean: Tensor) -> Tensor:
+        """Y: [B, 2B]."""
+        return btu.soft_labels(plan, clean, self.gamma)
 
     def plan(self, joint: Tensor, clean: Tensor) -> Tensor:
         """From Z [B, 2B] and the clean rows [B] to P [B, 2B]."""

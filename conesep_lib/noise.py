@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Generator, Tensor
 
-__all__ = ["KINDS", "NoiseRecord", "hard_noise", "mixed_noise"]
+__all__ = ["KINDS", "NoiseRecord", "hard_noise", "mixed_noise", "pair_noise"]
 
 KINDS = ("clean", "reference", "text", "target")  # kind k > 0 has a wrong column k - 1
 ALL_KINDS = (*KINDS, "reversed", "several", "wrong_word", "near_target", "vague_text")  # with what no shuffle makes
@@ -36,6 +36,11 @@ def mixed_noise(triplets: Tensor, sigma: float, generator: Generator) -> tuple[T
     """Cut ⌊σN⌋ random triplets in three, and shuffle references, texts and targets in one part each."""
     chosen = torch.randperm(len(triplets), generator=generator)[: noisy_count(sigma, len(triplets))]
     return _shuffle(triplets, dict(enumerate(chosen.tensor_split(3))))
+
+
+def pair_noise(pairs: Tensor, sigma: float, generator: Generator) -> tuple[Tensor, NoiseRecord]:
+    """Shuffle the texts of ⌊σN⌋ random image-text pairs [N, 3], as the work on noisy pairs does."""
+    return _shuffle(pairs, {1: torch.randperm(len(pairs), generator=generator)[: noisy_count(sigma, len(pairs))]})
 
 
 def hard_noise(triplets: Tensor, sigma: float, likeness: Tensor, generator: Generator) -> tuple[Tensor, NoiseRecord]:

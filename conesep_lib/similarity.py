@@ -21,6 +21,11 @@ def cosines(queries: Tensor, targets: Tensor) -> Tensor:
     return (queries @ targets.flatten(0, 1).T).unflatten(1, targets.shape[:2]).amax(2)
 
 
+def without(similarity: Tensor, also_right: Tensor | None) -> Tensor:
+    """S [B, B] with no say for the pairs in `also_right`: they get the least cosine, and no gradient."""
+    return similarity if also_right is None else similarity.masked_fill(also_right, -1)
+
+
 def as_tokens(targets: Tensor) -> Tensor:
     """[N, (T,) D] gives [N, T, D], with T = 1 where a target is one vector."""
     return targets.reshape(len(targets), -1, targets.shape[-1])

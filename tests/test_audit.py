@@ -1,6 +1,5 @@
 """The audit, on squares of colour and a backbone small enough to need no download."""
 
-
 import pytest
 import torch
 from colour_table import audit_csv, chain, colour_changes, prepared  # noqa: F401

@@ -23,7 +23,7 @@ def config(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("shared_space", [False, True])
-@pytest.mark.parametrize("method", method_names())
+@pytest.mark.parametrize("method", [name for name in method_names() if name != "ncr"])  # which is for pairs
 def test_every_method_learns(config, method, shared_space):
     experiment = prepare(config({"method": method, "sigma": 0}, shared_space=shared_space))
     trainer = experiment.trainer().fit()

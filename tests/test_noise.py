@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from conesep_lib.noise import ALL_KINDS, KINDS, hard_noise, mixed_noise, noisy_count, record_of
+from conesep_lib.noise import ALL_KINDS, KINDS, hard_noise, mixed_noise, noisy_count, pair_noise, record_of
 
 
 def seeded(seed=0):
@@ -40,6 +40,11 @@ def test_mixed_noise_equals_a_naive_loop(values):
         first, second = math.ceil(len(chosen) / 3), len(chosen) - len(chosen) // 3
         parts = {0: chosen[:first], 1: chosen[first:second], 2: chosen[second:]}
         assert_passed_round(mixed_noise(triplets, percent / 100, seeded(seed)), triplets, parts)
+
+
+def test_pair_noise_shuffles_the_texts_of_random_rows():
+    rows = torch.randperm(200, generator=seeded()).tolist()[:80]
+    assert_passed_round(pair_noise(distinct(200), 0.4, seeded()), distinct(200), {1: rows})
 
 
 def test_hard_noise_shuffles_the_texts_of_the_most_alike_pairs_and_takes_the_first_of_a_tie():

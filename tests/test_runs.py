@@ -11,7 +11,7 @@ import pytest
 import synthetic
 import torch
 from huggingface_hub import close_session
-from tiny_datasets import write_embeddings
+from tiny_datasets import write_embeddings, write_pair_embeddings
 
 from conesep_lib import ConeSepError, Config, load_run, prepare, train
 from conesep_lib.backbones.base import Backbone
@@ -134,7 +134,8 @@ def test_default_folders_are_shared_by_the_root_and_notebooks(tmp_path, monkeypa
 @pytest.mark.parametrize("method", method_names())
 def test_the_noise_record_reaches_the_oracle_alone(method, tmp_path):
     """With a false record and the same triplets, every other method must end exactly as it did."""
-    chosen = prepare(synthetic.on_embeddings(write_embeddings(tmp_path / "own.npz"), method=method, epochs=2))
+    data = write_pair_embeddings if method == "ncr" else write_embeddings
+    chosen = prepare(synthetic.on_embeddings(data(tmp_path / "own.npz"), method=method, epochs=2))
 
     def outcome():
         trainer = chosen.trainer().fit()

@@ -10,7 +10,7 @@ import pytest
 from lesson_tools import ROOT
 
 from benchmarks import same_numbers, stored_numbers
-from benchmarks.stored_numbers import SPECS, built_in_methods, differences, losses_and_gradients
+from benchmarks.stored_numbers import SPECS, combinations, differences, losses_and_gradients
 from conesep_lib import Method
 from conesep_lib.composers import COMPOSERS, composer_class
 from conesep_lib.runs import identity
@@ -21,19 +21,17 @@ COMMAND = "run: python -m benchmarks.same_numbers"
 
 def test_the_table_holds_todays_hash_of_every_method_and_composer():
     assert {spec["kind"] for spec in SPECS.values()} == COMPOSERS.keys(), "add the new composer to SPECS"
-    present = {
-        f"{method.__name__} {name}": identity.built_in_hash(method, composer_class(spec))
-        for method in (*built_in_methods(), Method)
-        for name, spec in SPECS.items()
-    }
+    every = combinations() | {f"Method {name}": (Method, name) for name in SPECS}
+    present = {name: identity.built_in_hash(kind, composer_class(SPECS[on])) for name, (kind, on) in every.items()}
     assert {name: entry["hash"] for name, entry in identity.TABLE.items()} == present, COMMAND
 
 
 @pytest.mark.parametrize("composer", [pytest.param(n, marks=[pytest.mark.slow] * (n == "QFormer")) for n in SPECS])
 def test_every_method_gives_its_stored_losses_and_gradients(composer):
-    for method in built_in_methods():
-        name = f"{method.__name__} {composer}"
-        assert differences(STORED.get(name, {}), losses_and_gradients(method, composer)) == [], f"{name}; {COMMAND}"
+    for name, pair in combinations().items():
+        if name.endswith(composer):
+            found = losses_and_gradients(*pair)
+            assert found.keys() == STORED[name].keys() and differences(STORED[name], found) == [], f"{name}; {COMMAND}"
 
 
 def test_the_rest_of_the_library_gives_the_numbers_of_its_results_version():
@@ -50,7 +48,7 @@ def command(tmp_path, monkeypatch):
     monkeypatch.setattr(stored_numbers, "FILE", tmp_path / stored_numbers.FILE.name)
     monkeypatch.setattr(stored_numbers, "results", lambda: STORED["results"])
     monkeypatch.setattr(same_numbers, "SPECS", {"Aligned": SPECS["Aligned"]})
-    monkeypatch.setattr(same_numbers, "built_in_methods", lambda: [stored_numbers.method_class("infonce")])
+    monkeypatch.setattr(same_numbers, "combinations", lambda: {"InfoNCE Aligned": combinations()["InfoNCE Aligned"]})
     monkeypatch.setattr(same_numbers.torch, "set_num_threads", lambda count: None)
     monkeypatch.setattr(identity, "built_in_hash", lambda *_: "edited")
 

@@ -1,5 +1,6 @@
 """The grid, its tables, and the comparisons drawn from them."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -71,7 +72,8 @@ def test_any_seed_sigma_and_method_runs_and_gives_a_latex_table(tmp_path):
     table = read_table(tmp_path, "main")
     assert len(table) == 4 and set(table["sigma"]) == {0.4} and set(table["seed"]) == {3, 7}
     scores = comparing.rows(table, label="robust")["score"]
-    assert rf"robust & {scores.mean():.1f} $\pm$ {scores.std():.1f} \\" in (tmp_path / "main.tex").read_text()
+    (line,) = (line for line in (tmp_path / "main.tex").read_text().splitlines() if "& robust &" in line)
+    assert re.search(rf"{scores.mean():.1f}}}? \$\\pm\$ {scores.std():.1f} ", line) and line.count("&") == 5
     assert r"my\_loss.py:Mine \{''a\_\%'': 1\} &" in (tmp_path / "main.tex").read_text()
     if not shutil.which("pdflatex"):
         pytest.skip("all holds, but there is no pdflatex to compile the table")
@@ -160,6 +162,8 @@ def test_the_published_tables_are_whole_and_use_the_tuned_rates():
             for trial in plans.STUDIES[study](base) + further * any_further:
                 config = trial.config
                 if (trial.label, backbone) == ("sprc", "small"):  # published with SigLIP only
+                    continue
+                if trial.label in ("ncr", "conesep_one_column", "conesep_one_column_random"):  # not published
                     continue
                 best = max(plans.tuning_for(trial, base), key=lambda each: scores[each.label, each.config.sigma])
                 expected = config.identity | {"learning_rate": best.config.learning_rate}

@@ -133,3 +133,13 @@ def recall(rankings, targets, cutoff):
     return (
         100 * sum(target in ranking[:cutoff] for ranking, target in zip(rankings, targets, strict=True)) / len(targets)
     )
+
+
+def write_pair_embeddings(path):
+    """Each of 300 images has two captions, which are noisy linear views of it."""
+    random = np.random.default_rng(0)
+    images = random.normal(size=(300, 12))
+    texts = (images.repeat(2, 0) + 0.1 * random.normal(size=(600, 12))) @ random.normal(size=(12, 10))
+    pairs = np.stack([np.arange(600) // 2, np.arange(600)], 1)
+    np.savez(path, images=images, texts=texts, train=pairs[:480], evaluation=pairs[480:])
+    return path

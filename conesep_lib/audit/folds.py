@@ -38,6 +38,8 @@ def prepare_table(*, folds: int = FOLDS, **settings: Any) -> Experiment:
     _check_settings(config, folds)
     choose_device(config.device)
     dataset = table.read(config)
+    if dataset.of_pairs:
+        raise ConeSepError(f"{dataset.sheet.name} holds image-text pairs, and the audit takes only triplets.")
     image_pairs(dataset)
     if settings.get("batch_size", "auto") == "auto":
         rows = len(dataset.train)

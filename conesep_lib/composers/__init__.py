@@ -4,6 +4,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from conesep_lib.composers.base import Composer
+from conesep_lib.composers.twins import Twins
 
 __all__ = ["Composer"]
 
@@ -17,4 +18,5 @@ def composer_class(spec: dict[str, Any]) -> type[Composer]:
 
 def build_composer(spec: dict[str, Any]) -> Composer:
     """From the JSON that a backbone gives and a run folder keeps. The weights are still to be loaded."""
-    return composer_class(spec).from_spec(spec)
+    build = composer_class(spec).from_spec
+    return Twins(build(spec), build(spec)) if spec.get("twins") else build(spec)

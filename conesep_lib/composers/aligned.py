@@ -18,7 +18,7 @@ KEPT = 0.7  # of each learned correction, once training is over
 class Aligned(Composer):
     """Untrained, Fc is the reference plus three times the text, and Ft the image, each less its own kind's mean.
 
-    Most of such a vector says only "a picture" or "a text". The rest is turned to its WIDTH principal axes, and the
+    Most of such a vector says only "an image" or "a text". The rest is turned to its WIDTH principal axes, and the
     layers learn corrections to it, from zero.
     """
 
@@ -49,7 +49,7 @@ class Aligned(Composer):
         return cls(spec["image_width"])
 
     def calibrate(self, data: TrainingSet) -> None:
-        """Means, sizes and axes come from the training set's pictures and texts, and not from how they are paired."""
+        """Means, sizes and axes come from the training set's images and texts, and not from how they are paired."""
         covariances = []
         for kind, (table, columns) in enumerate([(data.features.images, [0, 2]), (data.features.texts, [1])]):
             rows = data.triplets[:, columns].unique()
@@ -63,7 +63,8 @@ class Aligned(Composer):
         self.axes.copy_(axes * axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign())  # eigh's signs are arbitrary
 
     def pooled(self, batch: Batch) -> list[Tensor]:
-        return [self._centred(batch.reference, 0), self._centred(batch.text, 1), self._centred(batch.target, 0)]
+        reference = [] if batch.reference is None else [self._centred(batch.reference, 0)]
+        return [*reference, self._centred(batch.text, 1), self._centred(batch.target, 0)]
 
     def embed_text(self, text: Tensor) -> Tensor:
         words = self._centred(text, 1)
@@ -74,7 +75,7 @@ class Aligned(Composer):
         return image.add(self.image_output(gelu(self.image_hidden(self.dropout(image)))), alpha=self._kept)
 
     def _fuse(self, reference: Tensor, words: Tensor, prompts: Tensor) -> Tensor:
-        image = self._project(reference)[:, None]  # [B, 1, D]
+        image = torch.zeros_like(words) if reference is None else self._project(reference)[:, None]  # [B, 1, D]
         hidden = gelu(self.hidden(torch.cat([image, words], dim=2)) + prompts)  # [B, P, HIDDEN]
         gate, shift = (self._kept * self.gate_and_shift(self.dropout(hidden))).chunk(2, dim=2)  # [B, P, D] each
         return 2 * gate.sigmoid() * image + shift + words

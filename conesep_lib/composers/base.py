@@ -12,7 +12,10 @@ from conesep_lib.composers.features import Batch, TrainingSet
 
 
 class Composer(nn.Module, ABC):
-    """Callers get float32 unit vectors. Only what lies inside runs in bf16, never a similarity or a loss."""
+    """Callers get float32 unit vectors. Only what lies inside runs in bf16, never a similarity or a loss.
+
+    On pairs the reference is None, and the query is made from the text alone.
+    """
 
     prompt: nn.Parameter
     negative_prompt: nn.Parameter
@@ -21,16 +24,21 @@ class Composer(nn.Module, ABC):
     inference_batch = 128
     is_small = True  # so small that, on a CPU, one thread trains it about as fast as several
     knows_alignment = False  # whether `pooled` puts images and texts in one space
+    takes_pairs = True
+    task = "triplets"  # or "pairs": what a run folder says that it was trained on
     bf16 = False
 
     @classmethod
-    @abstractmethod
     def from_spec(cls, spec: dict[str, Any]) -> Self:
         """With fresh weights. `spec` is what the backbone asked for, with `image_width` and `text_width`."""
+        raise NotImplementedError
 
     @abstractmethod
     def pooled(self, batch: Batch) -> list[Tensor]:
-        """Reference, text and target as one vector each, [B, features], with nothing learned from the triplets."""
+        """Reference, text and target as one vector each, [B, features], with nothing learned from the triplets.
+
+        A pair gives only its text and its image.
+        """
 
     @abstractmethod
     def embed_text(self, text: Tensor) -> Tensor:

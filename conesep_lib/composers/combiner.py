@@ -51,7 +51,8 @@ class Combiner(Composer):
         )
 
     def pooled(self, batch: Batch) -> list[Tensor]:
-        return [self.image_input(batch.reference), self.text_input(batch.text), self.image_input(batch.target)]
+        reference = [] if batch.reference is None else [self.image_input(batch.reference)]
+        return [*reference, self.text_input(batch.text), self.image_input(batch.target)]
 
     def calibrate(self, data: TrainingSet) -> None:
         self.image_input.calibrate(data.features.images, data.triplets[:, [0, 2]].unique())
@@ -66,7 +67,7 @@ class Combiner(Composer):
         return self._around(image, self.image_output(hidden))
 
     def _fuse(self, reference: Tensor, words: Tensor, prompts: Tensor) -> Tensor:
-        image = self._project(reference)[:, None]  # [B, 1, D]
+        image = torch.zeros_like(words) if reference is None else self._project(reference)[:, None]  # [B, 1, D]
         hidden = gelu(self.hidden(torch.cat([image, words], dim=2)) + prompts)  # [B, P, HIDDEN]
         gate, shift = self.gate_and_shift(self.dropout(hidden)).chunk(2, dim=2)  # [B, P, D] each
         if self.shared_space:

@@ -1,6 +1,8 @@
-"""Triplets over frozen features: all that a method ever sees of the data."""
+"""Triplets or pairs over frozen features: all that a method ever sees of the data."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,18 +18,24 @@ class Features:
     images: FeatureTable  # one row for each of the dataset's images
     texts: FeatureTable  # and for each of its texts
     noise: dict[str, FeatureTable]  # encoded noise images, by sampler
+    of_pairs: bool = False
 
     @property
     def device(self) -> torch.device:
         return self.images.device
 
+    def references(self, rows: Tensor) -> Any:
+        """A pair's query has none."""
+        return None if self.of_pairs else self.images[rows]
+
 
 @dataclass(frozen=True)
 class Batch:
     ids: Tensor  # [B] rows of the training set
-    reference: Tensor  # [B, image features] or [B, tokens, image features]
+    reference: Any  # as target, or None for pairs
     text: Tensor  # [B, text features], or token ids [B, L]
-    target: Tensor  # as reference
+    target: Tensor  # [B, image features] or [B, tokens, image features]
+    also_right: Tensor | None = None  # for pairs, [B, B]: text i and image j ≠ i are a training pair too
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -43,5 +51,18 @@ class TrainingSet:
 
     def batch(self, ids: Tensor) -> Batch:
         reference, text, target = self.triplets[ids].T
-        images, texts = self.features.images, self.features.texts
-        return Batch(to_device(ids, images.device), images[reference], texts[text], images[target])
+        features = self.features
+        parts = features.references(reference), features.texts[text], features.images[target]
+        return Batch(to_device(ids, features.device), *parts, self.also_right(ids))
+
+    def also_right(self, ids: Tensor) -> Tensor | None:
+        """As in `Batch`. An image may have several captions, and a caption several images."""
+        if not self.features.of_pairs:
+            return None
+        codes = self.triplets[ids, 1:2] * len(self.features.images) + self.triplets[ids, 2]  # [B, B]
+        at = torch.searchsorted(self._pair_codes, codes).clamp_(max=len(self._pair_codes) - 1)
+        return to_device((self._pair_codes[at] == codes).fill_diagonal_(False), self.features.device)
+
+    @cached_property
+    def _pair_codes(self) -> Tensor:
+        return (self.triplets[:, 1] * len(self.features.images) + self.triplets[:, 2]).unique()

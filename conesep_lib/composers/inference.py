@@ -26,7 +26,7 @@ def embed_queries(composer: Composer, features: Features, triplets: Tensor) -> T
     """Fc of each triplet: [N, 3] gives [N, D]."""
     with inferring(composer):
         chunks = triplets.split(composer.inference_batch)
-        return torch.cat([composer.query(features.images[c[:, 0]], features.texts[c[:, 1]]) for c in chunks])
+        return torch.cat([composer.query(features.references(c[:, 0]), features.texts[c[:, 1]]) for c in chunks])
 
 
 def embed_images(composer: Composer, images: FeatureTable, rows: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from conesep_lib.composers.features import Batch
 class QFormer(Composer):
     """A prompt is a set of query tokens (32). Fc is read at the text's first token, Ft at every query token."""
 
-    is_small = False
+    is_small = takes_pairs = False
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -86,6 +86,7 @@ class Protocol:
     subset_recall_at: tuple[int, ...] = ()
     exclude_reference: bool = True
     note: str = ""
+    of_pairs: ClassVar[bool] = False
 
     def __str__(self) -> str:
         reference = "left out" if self.exclude_reference else "kept in"
@@ -93,6 +94,15 @@ class Protocol:
         return "; ".join(filter(None, parts))
 
 
+class PairProtocol(Protocol):
+    of_pairs = True
+
+    def __str__(self) -> str:
+        return "; ".join(filter(None, ["mean of R@1, R@5, R@10, from image to text and from text to image", self.note]))
+
+
+PAIR_RECALLS = tuple(f"{way} R@{k}" for way in ("i2t", "t2i") for k in (1, 5, 10))
+PAIR_PROTOCOL = PairProtocol((1, 5, 10), PAIR_RECALLS, exclude_reference=False)
 RECALL_PROTOCOL = Protocol((1, 10, 50), ("R@1", "R@10", "R@50"))
 SUBSET_PROTOCOL = Protocol((1, 5, 10, 50), ("R@5", "Rsubset@1"), subset_recall_at=(1, 2, 3))
 
@@ -109,6 +119,14 @@ class Dataset:
     train_groups: Tensor | None = None  # [N] triplets of one group share images, so are held out together
     dropped: dict[str, str] = field(default_factory=dict)  # image name -> why it was skipped
     vectors: Vectors | None = None
+
+    @property
+    def of_pairs(self) -> bool:
+        return self.protocol.of_pairs
+
+    @property
+    def task(self) -> str:
+        return "pairs" if self.of_pairs else "triplets"
 
     @property
     def counts(self) -> dict[str, int]:

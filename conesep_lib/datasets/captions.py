@@ -1,4 +1,4 @@
-"""Generated modification texts for wardrobe. Each names just what differs between two looks."""
+"""Generated texts for wardrobe: what differs between two looks, or captions of one."""
 
 from random import Random
 from typing import NamedTuple
@@ -32,6 +32,14 @@ def describe_change(old: Look, new: Look, random: Random) -> str:
         clauses.append(random.choice(_pattern_clauses(old.pattern, new.pattern)))
     random.shuffle(clauses)
     return " and ".join(filter(None, [", ".join(clauses[:-1]), clauses[-1]]))
+
+
+def describe_look(look: Look) -> tuple[str, str]:
+    """Such as "a coat in red with dots" and "dotted red coat"."""
+    garment = _WITH_ARTICLE.get(look.category, f"a {look.category}")
+    pattern = "no pattern" if look.pattern == "plain" else look.pattern
+    adjective = _ADJECTIVES.get(look.pattern, "plain")
+    return f"{garment} in {look.colour} with {pattern}", f"{adjective} {look.colour} {look.category}"
 
 
 def _replacements(verb: str, was: str, now: str) -> list[str]:

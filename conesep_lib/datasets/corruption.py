@@ -9,10 +9,11 @@ import torch
 from torch import Generator, Tensor
 
 from conesep_lib._support.digests import derived_seed
-from conesep_lib.datasets.base import RECALL_PROTOCOL, Dataset, Images, Queries
+from conesep_lib.datasets.base import PAIR_PROTOCOL, RECALL_PROTOCOL, Dataset, Images, Queries
+from conesep_lib.datasets.pairs import is_among, with_images
 from conesep_lib.datasets.realistic import realistic_noise
 from conesep_lib.errors import ConeSepError
-from conesep_lib.noise import NoiseRecord, hard_noise, mixed_noise, record_of
+from conesep_lib.noise import NoiseRecord, hard_noise, mixed_noise, pair_noise, record_of
 
 Noise = Callable[..., Any]  # (triplets, sigma, generator), and `images` or `texts` if it asks for them
 
@@ -36,6 +37,9 @@ BUILT_IN: dict[str, Noise] = {"mixed": mixed_noise, "hard": _hard, "realistic": 
 
 def corrupt(dataset: Dataset, noise: Noise, sigma: float, seed: int) -> tuple[Dataset, Tensor, NoiseRecord]:
     """The dataset with any texts that the noise wrote, its noisy training triplets [N, 3], and the record."""
+    if dataset.of_pairs and noise in (_hard, realistic_noise):
+        raise ConeSepError("noise: hard and realistic need a reference image, and pairs have none. Use mixed.")
+    noise = pair_noise if dataset.of_pairs and noise is mixed_noise else noise
     original = dataset.images.first_copies()  # swapping two copies of one image is not noise
 
     def plain(rows: Tensor) -> Tensor:
@@ -54,8 +58,10 @@ def corrupt(dataset: Dataset, noise: Noise, sigma: float, seed: int) -> tuple[Da
     if texts[: len(dataset.texts)] != dataset.texts:
         raise ConeSepError("noise: the function may append to texts, but must not change those that are there.")
     noisy = plain(_checked(noisy, len(clean), torch.tensor([len(original), len(texts), len(original)])))
+    if dataset.of_pairs:
+        noisy, given = _really_wrong_pairs(clean, noisy, given)
     # A function's own record may say more, such as the donors, but it never overrules what really changed.
-    record = record_of(clean, noisy)
+    record = record_of(clean, torch.cat([clean[:, :1], noisy[:, 1:]], dim=1) if dataset.of_pairs else noisy)
     if isinstance(given, NoiseRecord) and given.is_clean.equal(record.is_clean):
         record = given
     return dataset if len(texts) == len(dataset.texts) else replace(dataset, texts=texts), noisy, record
@@ -69,14 +75,24 @@ def hold_out(dataset: Dataset, share: float, noise: Noise, sigma: float, seed: i
     if not held.any():
         raise ConeSepError(f"holdout: {share} of {len(groups)} triplets is none. Raise it.")
     reworded, triplets, _ = corrupt(replace(dataset, train=dataset.train[held]), noise, sigma, seed)
+    protocol = PAIR_PROTOCOL if dataset.of_pairs else RECALL_PROTOCOL
     return replace(
         reworded,
         train=dataset.train[~held],
         train_groups=None if dataset.train_groups is None else groups[~held],
         evaluation=[Queries(triplets, triplets[:, [0, 2]].unique())],
-        protocol=replace(RECALL_PROTOCOL, note="on held-out training triplets, as noisy as the rest"),
+        protocol=replace(protocol, note=f"on held-out training {dataset.task}, as noisy as the rest"),
         test=None,
     )
+
+
+def _really_wrong_pairs(clean: Tensor, noisy: Tensor, record: Any) -> tuple[Tensor, Any]:
+    """A pair that was given another of its image's own captions is put back as it was."""
+    noisy = with_images(noisy, noisy[:, 2])
+    right = is_among(noisy, clean)
+    if isinstance(record, NoiseRecord):
+        record = NoiseRecord(record.kind * ~right, torch.where(right, torch.arange(len(clean)), record.donor))
+    return torch.where(right[:, None], clean, noisy), record
 
 
 def _checked(noisy: Any, count: int, limits: Tensor) -> Tensor:

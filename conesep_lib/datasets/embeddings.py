@@ -1,4 +1,4 @@
-"""A user's own vectors and triplets, in one .npz file. docs/datasets.md lists its arrays."""
+"""A user's own vectors, and triplets or pairs of them, in one .npz file. docs/datasets.md lists its arrays."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +12,7 @@ from torch import Tensor
 from conesep_lib._support.digests import digest
 from conesep_lib._support.progress import notice
 from conesep_lib.datasets.base import RECALL_PROTOCOL, Dataset, Images, Queries, Vectors, first_equal
+from conesep_lib.datasets.pairs import as_pairs
 from conesep_lib.datasets.settings import DataSettings
 from conesep_lib.errors import ConeSepError
 
@@ -55,8 +56,10 @@ def read(config: DataSettings) -> Dataset:
         if rows is not None and rows.shape[1] != images.shape[1]:
             raise _fault(path, name, f"must share the images' width of {images.shape[1]}, and has {rows.shape[1]}")
 
-    limits = [len(images), len(texts), len(images)]
-    train, evaluation = (_indices(path, name, arrays[name], limits) for name in ("train", "evaluation"))
+    of_pairs = arrays["train"].shape[1:] == (2,)
+    limits = [len(images), len(texts), len(images)][: 2 if of_pairs else 3]
+    columns = [0, 1, 0 if of_pairs else 2]
+    train, evaluation = (_indices(path, name, arrays[name], limits)[:, columns] for name in ("train", "evaluation"))
     gallery = evaluation[:, [0, 2]].unique()
     if "gallery" in arrays:
         gallery = _indices(path, "gallery", arrays["gallery"], limits[:1])
@@ -66,9 +69,12 @@ def read(config: DataSettings) -> Dataset:
             raise _fault(path, "gallery", f"lacks {len(lost)} targets of evaluation, such as image {int(lost[0])}")
 
     digests, first_text = [digest(row) for row in images], first_equal([digest(row) for row in texts])
-    _check_triplets(path, train, evaluation, first_equal(digests), first_text)
+    if of_pairs:
+        evaluation[:, 1] = first_text[evaluation[:, 1]]  # an equal text is an equally right answer
+    else:
+        _check_triplets(path, train, evaluation, first_equal(digests), first_text)
     train[:, 1] = first_text[train[:, 1]]  # swapping equal texts is not noise
-    return Dataset(
+    dataset = Dataset(
         "embeddings",
         _ImageVectors([f"image {row}" for row in range(len(images))], digests, images),
         [f"text {row}" for row in range(len(texts))],
@@ -77,6 +83,7 @@ def read(config: DataSettings) -> Dataset:
         RECALL_PROTOCOL,
         vectors=Vectors(images, texts, noise, bool(shared.item())),
     )
+    return as_pairs(dataset) if of_pairs else dataset
 
 
 def _fault(path: Path, name: str, problem: str) -> ConeSepError:
@@ -135,9 +142,10 @@ def _check_triplets(path: Path, train: Tensor, evaluation: Tensor, first_image: 
 
 
 def _indices(path: Path, name: str, array: np.ndarray, limits: list[int]) -> Tensor:
-    """Triplets [N, 3] if there are three limits, else [N]."""
-    wanted = "[N, 3]: reference, text, target" if len(limits) == 3 else "[N]"
-    if not array.size or not array.ndim or list(array.shape[1:]) != ([3] if len(limits) == 3 else []):
+    """With a column for each limit, or [N] if there is only one."""
+    wanted = ["[N]", "[N, 2]: image, text", "[N, 3]: reference, text, target"][len(limits) - 1]
+    wanted += ", or [N, 2]: image, text" * (name == "train")
+    if not array.size or not array.ndim or list(array.shape[1:]) != ([len(limits)] if len(limits) > 1 else []):
         raise _fault(path, name, f"must have the shape {wanted}, not {list(array.shape)}")
     if array.dtype.kind not in "fiu" or not (array == array.round()).all():
         raise _fault(path, name, "must hold whole numbers, which count rows from 0, and no NaN")

@@ -43,7 +43,8 @@ def replay(path: Path, triplets: Tensor, texts: list[str]) -> tuple[Tensor, Nois
         texts[:] = index
     else:  # the first release stored only the donors
         noisy = torch.where(changed, triplets[record.donor], triplets)
-    if ((noisy != triplets) != changed)[record.kind < len(KINDS)].any():
+    parts = slice(1 if triplets[:, 0].equal(triplets[:, 2]) else 0, 3)  # a pair's first column only repeats its image
+    if ((noisy != triplets) != changed)[record.kind < len(KINDS), parts].any():
         raise ConeSepError(f"noise: {path} was drawn for other triplets. Use the dataset that its run used.")
     return noisy, record
 

@@ -7,8 +7,11 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from conesep_lib.errors import ConeSepError
 
+BUILT_IN = ("wardrobe", "wardrobe_pairs")
 NOISES = ("mixed", "hard", "realistic")
 
+DatasetName = Literal["wardrobe", "wardrobe_pairs", "shoes", "fashioniq", "cirr", "karpathy", "table", "embeddings"]
+Columns = tuple[()] | tuple[str, str] | tuple[str, str, str]
 Share = Annotated[float, Field(ge=0, le=1, description="a number from 0 to 1, written with a point, such as 0.8")]
 
 
@@ -17,20 +20,20 @@ class DataSettings(BaseModel):
 
     sigma: Share = 0.2
     noise: str = "mixed"
-    dataset: Literal["wardrobe", "shoes", "fashioniq", "cirr", "table", "embeddings"] = "wardrobe"
+    dataset: DatasetName = "wardrobe"
     data_root: str = ""
     encoding: str = "utf-8"
-    columns: Annotated[tuple[()] | tuple[str, str, str], Field(description="three names, as in from,change,to")] = ()
+    columns: Annotated[Columns, Field(description="three names, as in from,change,to, or two, as in photo,title")] = ()
     missing_images: Literal["error", "skip"] = "error"
     gallery: Literal["original", "val"] = "original"
     exclude_reference: bool = True
     holdout: Annotated[float, Field(ge=0, le=0.5, description="a number from 0 to 0.5, such as 0.2")] = 0.0
 
     def check_combination(self) -> None:
-        if self.dataset != "wardrobe" and not self.data_root:
+        if self.dataset not in BUILT_IN and not self.data_root:
             raise ConeSepError(f"data_root: dataset {self.dataset!r} needs it. Add -p data_root PATH.")
-        if self.dataset == "wardrobe" and self.data_root:
-            raise ConeSepError("data_root: wardrobe is built in. Leave it empty, or say which dataset it holds.")
+        if self.dataset in BUILT_IN and self.data_root:
+            raise ConeSepError(f"data_root: {self.dataset} is built in. Leave it empty, or say which dataset it holds.")
         if self.dataset != "fashioniq" and (self.gallery != "original" or not self.exclude_reference):
             raise ConeSepError("gallery, exclude_reference: only fashioniq has a choice. Leave them out.")
         if self.dataset != "table" and (self.columns or self.encoding != "utf-8"):

@@ -1,4 +1,4 @@
-"""A user's table as cells of text: where its header is, and which column holds which part of a triplet."""
+"""A user's table as cells of text: where its header is, and which column holds which part of a triplet or a pair."""
 
 import re
 from collections.abc import Sequence
@@ -16,6 +16,11 @@ USUAL_NAMES = {  # in lower case, and without spaces or signs. The first of each
     "text": "text caption captions modification modificationtext relativecaption instruction querytext",
     "target": "target targetimage targethard targetimg targetimagename imagename",
 }
+USUAL_PAIR_NAMES = {
+    "image": "image filepath filename path imagepath imagename imagefile img photo",
+    "text": "text caption captions title label",
+}
+NAME_THEM = "-p columns REFERENCE,TEXT,TARGET for triplets, or -p columns IMAGE,TEXT for pairs"
 OUR_PREFIX = "audit_"  # of audit.csv's last columns, where the table has one of their names
 
 
@@ -27,7 +32,11 @@ class Sheet:
     columns: list[str]
     lines: list[int]
     cells: list[list[str]]
-    places: dict[str, int]  # of reference, text, target and, if it is there, split
+    places: dict[str, int]  # of reference, text, target and, if it is there, split. A pair's image is its target.
+
+    @property
+    def of_pairs(self) -> bool:
+        return "reference" not in self.places
 
     def column(self, name: str) -> list[str]:
         """The cells of one of `places` without the spaces around them; none if it is absent."""
@@ -38,20 +47,21 @@ class Sheet:
 
 
 def read_sheet(path: Path, encoding: str = "utf-8", columns: Sequence[str] = ()) -> Sheet:
-    """`columns` names the reference's, the text's and the target's, where they are not usual ones."""
-    names = {part: usual.split() for part, usual in USUAL_NAMES.items()}
+    """`columns` names those of the reference, text and target, or of the image and text, if they are unusual."""
+    layouts = [{part: usual.split() for part, usual in each.items()} for each in (USUAL_NAMES, USUAL_PAIR_NAMES)]
     if columns:
-        names = {part: [_key(column)] for part, column in zip(USUAL_NAMES, columns, strict=True)}
+        parts = USUAL_PAIR_NAMES if len(columns) == 2 else USUAL_NAMES
+        layouts = [{part: [_key(column)] for part, column in zip(parts, columns, strict=True)}]
 
     def fit(cells: list[str]) -> int:
-        keys = set(map(_key, cells))
-        return sum(not keys.isdisjoint(each) for each in names.values())
+        return max(_found(cells, names) for names in layouts)
 
     records = ((line, cells) for line, cells in stream_records(path, encoding, fit) if any(map(str.strip, cells)))
     if not (top := list(islice(records, HEADER_WITHIN))):
-        raise ConeSepError(f"{path.name} has no rows. It needs the columns {', '.join(names)}, and a row a triplet.")
+        raise ConeSepError(f"{path.name} has no rows. It needs a header, and a row for each triplet or pair.")
     at = max(range(len(top)), key=lambda row: (fit(top[row][1]), -row))
     line, header = top[at]
+    names = next((names for names in layouts if _found(header, names) == len(names)), layouts[0])
     sheet = Sheet(path.name, header, [], [], _places(path.name, line, header, names))
     for line, cells in chain(top[at + 1 :], records):
         cells = _fitted(path.name, line, cells, len(header), sheet.places)
@@ -75,6 +85,11 @@ def _key(column: str) -> str:
     return re.sub(r"[\W_]", "", column.lower())
 
 
+def _found(cells: list[str], names: dict[str, list[str]]) -> int:
+    keys = set(map(_key, cells))
+    return sum(not keys.isdisjoint(each) for each in names.values())
+
+
 def _places(name: str, line: int, header: list[str], names: dict[str, list[str]]) -> dict[str, int]:
     places = {}
     for part, known in (names | {"split": ["split"]}).items():
@@ -82,15 +97,15 @@ def _places(name: str, line: int, header: list[str], names: dict[str, list[str]]
         found = exact or [at for at, column in enumerate(header) if _key(column) in known]
         if len(found) > 1:
             rivals = " and ".join(repr(header[at]) for at in found)
-            remedy = "Rename the others, or name the three to use: -p columns REFERENCE,TEXT,TARGET"
+            remedy = f"Rename the others, or name those to use: {NAME_THEM}"
             raise fault(name, line, f"more than one column is named {part}, or means it: {rivals}. {remedy}")
         if found:
-            places[part] = found[0]
+            places["target" if part == "image" else part] = found[0]
         elif part != "split":
             shown = ", ".join(repr(column[:40]) for column in header[:8])
             remedy = (
                 f"The header must lie in the first {HEADER_WITHIN} rows, separated by commas, semicolons or tabs. If "
-                "its columns have other names, give them: -p columns REFERENCE,TEXT,TARGET"
+                f"its columns have other names, give them: {NAME_THEM}"
             )
             raise fault(name, line, f"there is no column named {known[0]} among {shown}. {remedy}")
     return places

@@ -1,4 +1,4 @@
-"""A user's own triplets: a table with the columns reference, text, target and, if wanted, split."""
+"""A user's own table: triplets of reference, text and target, or pairs of image and text, and perhaps a split."""
 
 import ast
 import math
@@ -15,8 +15,9 @@ from conesep_lib.datasets.assemble import Row, Split, assemble, check_text_lengt
 from conesep_lib.datasets.base import ABSENT, RECALL_PROTOCOL, Dataset
 from conesep_lib.datasets.fashioniq import joined
 from conesep_lib.datasets.formats import fault
+from conesep_lib.datasets.pairs import as_pairs
 from conesep_lib.datasets.settings import DataSettings
-from conesep_lib.datasets.sheet import Sheet, our_column, read_sheet
+from conesep_lib.datasets.sheet import NAME_THEM, Sheet, our_column, read_sheet
 from conesep_lib.errors import ConeSepError
 
 HELD_OUT = 0.2  # of the image pairs, where the table has no split
@@ -43,10 +44,14 @@ class TableDataset(Dataset):
 
 def read(config: DataSettings) -> TableDataset:
     sheet = read_sheet(Path(config.data_root), config.encoding, config.columns)
+    if sheet.of_pairs:
+        sheet = _one_caption_a_row(sheet)
     at = our_column(sheet.columns, "paths_from")  # so that audit.csv, filtered and saved anywhere, is a table
     starts = ["" if at is None else cells[at].strip() for cells in sheet.cells]
     known = {start: Path(config.data_root).parent / start for start in set(starts)}
     folders = [known[start] for start in starts]
+    if sheet.of_pairs and not config.columns:
+        _refuse_second_images(sheet, folders[0])
     rows, paths = _rows(sheet, folders)
     if not any(row.text for row in rows):
         column = sheet.columns[sheet.places["text"]]
@@ -81,14 +86,35 @@ def read(config: DataSettings) -> TableDataset:
     texts = {text: index for index, text in enumerate(dataset.texts)}
     indexed = [(images.get(r.reference, ABSENT), texts.get(r.text, ABSENT), images.get(r.target, ABSENT)) for r in rows]
     pictures = dataset.images.first_copies()[torch.cat([dataset.train, dataset.evaluation[0].triplets])[:, [0, 2]]]
-    if pictures[:, 0].equal(pictures[:, 1]):
+    if not sheet.of_pairs and pictures[:, 0].equal(pictures[:, 1]):
         raise ConeSepError(
             f"{sheet.name}: in every row the target is the same picture as the reference, so there is no change to "
             "learn. Check that the two columns name different images."
         )
-    return TableDataset(
+    table = TableDataset(
         **vars(dataset), sheet=sheet, rows=torch.tensor(indexed), held_out=torch.tensor(held_out), folders=folders
     )
+    return as_pairs(table) if sheet.of_pairs else table
+
+
+def _one_caption_a_row(sheet: Sheet) -> Sheet:
+    """A cell that lists several captions gives its image a pair with each."""
+    at, lines, rows = sheet.places["text"], [], []
+    for line, cells, text in zip(sheet.lines, sheet.cells, sheet.column("text"), strict=True):
+        check_text_length(text, f"{sheet.name}, line {line}: the text")
+        for caption in _captions(text) or [cells[at]]:
+            lines.append(line)
+            rows.append([*cells[:at], caption, *cells[at + 1 :]])
+    return replace(sheet, lines=lines, cells=rows)
+
+
+def _refuse_second_images(sheet: Sheet, folder: Path) -> None:
+    """Triplets whose columns have unusual names must never be taken for pairs."""
+    for at in set(range(len(sheet.columns))) - set(sheet.places.values()):
+        cells = [cell for row in sheet.cells[:50] if (cell := row[at].strip())]
+        if 2 * sum(bool(IMAGE_NAME.search(cell)) or locate(cell, folder)[1] for cell in cells) > len(cells):
+            both = f"{sheet.columns[sheet.places['target']]!r} and {sheet.columns[at]!r}"
+            raise ConeSepError(f"{sheet.name}: the columns {both} both name images. Say which to use: {NAME_THEM}")
 
 
 def _rows(sheet: Sheet, folders: list[Path]) -> tuple[list[Row], dict[str, Path]]:
@@ -106,24 +132,28 @@ def _rows(sheet: Sheet, folders: list[Path]) -> tuple[list[Row], dict[str, Path]
         return names[folder, cell]
 
     rows, home = [], folders[0]
-    columns = (sheet.column(name) for name in ("reference", "text", "target"))
+    first, last = ("image", "image") if sheet.of_pairs else ("reference", "target")
+    columns = (sheet.column(name) or sheet.column("target") for name in ("reference", "text", "target"))
     for line, folder, reference, text, target in zip(sheet.lines, folders, *columns, strict=True):
         check_text_length(text, f"{sheet.name}, line {line}: the text")
-        text = _captions_joined(text) if CAPTION_LIST.fullmatch(text) else text
+        text = text if (captions := _captions(text)) is None else joined(captions)
         if "\n" in text and IMAGE_NAME.search(text):
             problem = "the text runs over several lines and names an image, as if it had swallowed the next rows."
             raise fault(sheet.name, line, f"{problem} Close its quotation mark, or write it on one line.")
         plain = normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")  # texts that look the same are the same
-        rows.append(Row(image(reference, "reference", line, folder), plain, image(target, "target", line, folder)))
+        rows.append(Row(image(reference, first, line, folder), plain, image(target, last, line, folder)))
     return rows, paths
 
 
-def _captions_joined(text: str) -> str:
+def _captions(text: str) -> list[str] | None:
+    """None unless the text is a list of captions."""
+    if not CAPTION_LIST.fullmatch(text):
+        return None
     try:
-        sentence = joined([ast.literal_eval(caption) for caption in re.findall(QUOTED, text)])
-        return sentence.encode("utf-16", "surrogatepass").decode("utf-16")  # JSON escapes an emoji as two halves
+        captions = [ast.literal_eval(caption) for caption in re.findall(QUOTED, text)]
+        return [each.encode("utf-16", "surrogatepass").decode("utf-16") for each in captions]  # JSON halves an emoji
     except (SyntaxError, ValueError):  # it only looked like a list
-        return text
+        return None
 
 
 def locate(cell: str, folder: Path) -> tuple[Path, bool]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from conesep_lib.errors import ConeSepError
-from conesep_lib.similarity import cosines
+from conesep_lib.similarity import cosines, paired_cosines
 
 BLOCK = 2**22  # similarities held at once, or 128 queries' worth if that is more
 TILE = 2048  # columns of a block that are counted at once, while they are in the processor's cache
@@ -37,6 +37,15 @@ def target_ranks(
             before += versus.add_(earlier).clamp_(0, 1).sum(1)
         ranks.append(before.long().masked_fill_(own[:, 0] == -math.inf, NEVER))
     return torch.cat(ranks).cpu()
+
+
+def best_answers(queries: Tensor, gallery: Tensor, asking: Tensor, right: Tensor) -> Tensor:
+    """Each query's most similar right answer, [Q], where query `asking[k]` has the right answer `right[k]`."""
+    pairs = zip(asking.split(TILE), right.split(TILE), strict=True)
+    similarity = torch.cat([paired_cosines(queries[some], gallery[theirs]).cpu() for some, theirs in pairs])
+    highest = similarity.new_zeros(len(queries)).scatter_reduce_(0, asking, similarity, "amax", include_self=False)
+    is_best = similarity == highest[asking]
+    return right.new_zeros(len(queries)).scatter_reduce_(0, asking[is_best], right[is_best], "amin", include_self=False)
 
 
 def best_matches(

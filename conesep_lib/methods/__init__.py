@@ -13,8 +13,8 @@ def method_class(name: str) -> type[Method]:
     return resolve_name(f"{__name__}.{METHODS[name]}")
 
 
-def chosen_method(config: Config) -> type[Method]:
-    """The class of `config.method`, built in or the user's own, once its `options` have been checked."""
+def chosen_method(config: Config, task: str = "") -> type[Method]:
+    """The class of `config.method`, built in or the user's own, once its `options` and any `task` have been checked."""
     own = config.own("method")
     found = own.load() if own else method_class(config.method)
     if not (isinstance(found, type) and issubclass(found, Method)):
@@ -24,4 +24,7 @@ def chosen_method(config: Config) -> type[Method]:
             f"options: {config.method} has no option {unknown[0]!r}. It has {', '.join(found.options) or 'none'}; "
             "a method lists its own, with their defaults, in the class attribute `options`."
         )
-    return found
+    if task and task not in found.tasks:
+        need = "needs a reference image" if task == "pairs" else "is for image-text pairs"
+        raise ConeSepError(f"method: {config.method} {need}, and this data holds {task}. Choose another method.")
+    return (vars(found).get("on_pairs") if task == "pairs" else None) or found

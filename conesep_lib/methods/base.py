@@ -1,5 +1,6 @@
 """What the training loop asks of a method."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from conesep_lib.composers import Composer
 from conesep_lib.composers.features import Batch, TrainingSet
 from conesep_lib.composers.inference import embed_images, embed_queries, inferring
 from conesep_lib.config import Config
-from conesep_lib.similarity import cosines, paired_cosines
+from conesep_lib.similarity import cosines, paired_cosines, without
 
 __all__ = ["Method", "Verdict"]
 
@@ -36,6 +37,9 @@ class Method(nn.Module):
     """
 
     options: dict[str, Any] = {}  # its own settings with their defaults; an instance has those of its run
+    tasks: tuple[str, ...] = ("triplets", "pairs")
+    on_pairs: "type[Method] | None" = None  # trained in this one's place, where pairs need other code
+    composer_settings: dict[str, Any] = {}  # added to the spec from which its composer is built
     runs_distributed = True
     is_told_the_truth = False  # a control's buffer `clean` is filled from the noise record; no method's is
 
@@ -77,8 +81,15 @@ class Method(nn.Module):
 
     @staticmethod
     def similarity(composer: Composer, batch: Batch) -> Tensor:
-        """S: [B, B]."""
-        return cosines(composer.query(batch.reference, batch.text), composer.target(batch.target))
+        """S: [B, B]. On pairs, no text is pushed away from an image that it is paired with in another row."""
+        query, target = composer.query(batch.reference, batch.text), composer.target(batch.target)
+        return without(cosines(query, target), batch.also_right)
+
+    def each_way(self, loss: Callable[..., Tensor], similarity: Tensor, *arguments: Any) -> Tensor:
+        """`loss(S, *arguments)`. On pairs, its mean over texts that rank images and images that rank texts."""
+        if not self.data.features.of_pairs:
+            return loss(similarity, *arguments)
+        return (loss(similarity, *arguments) + loss(similarity.T, *arguments)) / 2
 
     @torch.no_grad()
     def boundary(self, composer: Composer, batch: Batch, samples: int) -> Tensor:
@@ -91,12 +102,13 @@ class Method(nn.Module):
         """Three rows of the batch for each sample: [3, samples]."""
         return to_device(torch.randint(len(batch), (3, samples), generator=self.generator), batch.ids.device)
 
-    def random_images(self, batch: Batch, references: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
+    def random_images(self, batch: Batch, references: Tensor, targets: Tensor) -> tuple[Any, Tensor]:
         """Those of these rows if the sampler is empirical, and else as many noise images."""
         if self.config.sampler == "empirical":
-            return batch.reference[references], batch.target[targets]
+            return None if batch.reference is None else batch.reference[references], batch.target[targets]
         pool = self.data.features.noise[self.config.sampler]
-        return pool[torch.randint(len(pool), (2 * len(targets),), generator=self.generator)].chunk(2)
+        reference, target = pool[torch.randint(len(pool), (2 * len(targets),), generator=self.generator)].chunk(2)
+        return None if batch.reference is None else reference, target
 
     def typical_reference(self) -> Tensor:
         """Features that stand for no image in particular: the mean of a batch's references."""

@@ -17,16 +17,19 @@ BLIND = 0.9  # a share of the triplets at or below the boundary, where all tie
 
 
 class ConeSep(Method):
+    loss_class = ConeSepLoss
+
     def __init__(self, config: Config, data: TrainingSet, composer: Composer) -> None:
         super().__init__(config, data, composer)
-        self.loss = ConeSepLoss(**config.model_dump(include=SETTINGS))
+        self.loss = self.loss_class(**config.model_dump(include=SETTINGS), symmetric=data.features.of_pairs)
 
     def forward(self, composer: Composer, batch: Batch) -> dict[str, Tensor]:
         def select(similarity: Tensor) -> Tensor:
             return self.select(composer, batch, similarity.diagonal())
 
         query, negative = composer.query_and_negative(batch.reference, batch.text)  # [B, D] each
-        return self.loss.terms(query, composer.target(batch.target), negative, self.warming_up, select, self.plan)
+        target = composer.target(batch.target)
+        return self.loss.terms(query, target, negative, self.warming_up, select, self.plan, batch.also_right)
 
     def select(self, composer: Composer, batch: Batch, matching: Tensor) -> Tensor:
         """GFQ: from S_ii [B] to which rows are clean [B]."""

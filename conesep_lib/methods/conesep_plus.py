@@ -15,6 +15,7 @@ from conesep_lib.composers.inference import inferring
 from conesep_lib.config import Config
 from conesep_lib.methods import links
 from conesep_lib.methods.base import Method, Verdict
+from conesep_lib.methods.conesep_plus_pairs import ConeSepPlusOnPairs
 from conesep_lib.methods.infonce import infonce_by_row
 from conesep_lib.methods.small_loss import SmallLoss
 from conesep_lib.nbl import robust_by_row
@@ -27,6 +28,7 @@ SHARPNESS = 2  # links measured under noise are too weak, and so too undecided
 class ConeSepPlus(SmallLoss):
     """Over an aligned backbone it moves to InfoNCE as the data looks cleaner, and the untrained model has a vote."""
 
+    on_pairs = ConeSepPlusOnPairs
     blends_infonce = True
     untrained_vote = 0.5  # its standard deviation, as a share of that of the other evidence
     belief: Tensor  # [N, 4] the chance of being clean, or wrong in the reference, the text or the target

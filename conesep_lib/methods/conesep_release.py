@@ -65,6 +65,8 @@ def _divergence(joint: Tensor, forbidden: Tensor, hard: Tensor, gamma: float) ->
 
 
 class ConeSepRelease(ConeSep):
+    tasks = ("triplets",)
+
     def forward(self, composer: Composer, batch: Batch) -> dict[str, Tensor]:
         config, tau = self.config, self.config.tau
         query, negative = composer.query_and_negative(batch.reference, batch.text)

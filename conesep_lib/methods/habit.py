@@ -63,6 +63,8 @@ def outliers(values: Tensor) -> Tensor:
 
 
 class Habit(Method):
+    tasks = ("triplets",)
+
     # Each triplet as it was when last seen.
     seen: Tensor  # [N] bool, and likewise the next two
     outlier: Tensor

@@ -14,4 +14,4 @@ def infonce_by_row(similarity: Tensor, tau: float) -> Tensor:
 
 class InfoNCE(Method):
     def forward(self, composer: Composer, batch: Batch) -> dict[str, Tensor]:
-        return {"infonce": infonce_by_row(self.similarity(composer, batch), self.config.tau).mean()}
+        return {"infonce": self.each_way(infonce_by_row, self.similarity(composer, batch), self.config.tau).mean()}

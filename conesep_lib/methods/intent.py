@@ -20,6 +20,8 @@ def loyalty(probability: Tensor) -> Tensor:
 
 
 class Intent(Method):
+    tasks = ("triplets",)
+
     def __init__(self, config: Config, data: TrainingSet, composer: Composer) -> None:
         super().__init__(config, data, composer)
         self.scale = nn.Parameter(torch.tensor(FIRST_SCALE))  # T

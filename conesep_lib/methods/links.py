@@ -20,13 +20,18 @@ FOLDS, ROUNDS = 5, 5
 LEAST_VARIANCE = 0.1  # links estimated pair by pair need not form a covariance
 
 
-def whitened_parts(composer: Composer, data: TrainingSet) -> list[Tensor]:
-    """Reference, text and target, each [N, axes] with mean 0 and covariance near I."""
-    pooled = []
+def pooled(composer: Composer, data: TrainingSet) -> list[Tensor]:
+    """`Composer.pooled` of every row: [N, features] for each part."""
+    chunks = []
     with inferring(composer):
         for ids in torch.arange(len(data)).split(composer.inference_batch):
-            pooled.append([part.cpu() for part in composer.pooled(data.batch(ids))])
-    reference, text, target = (torch.cat(chunks) for chunks in zip(*pooled, strict=True))
+            chunks.append([part.cpu() for part in composer.pooled(data.batch(ids))])
+    return [torch.cat(part) for part in zip(*chunks, strict=True)]
+
+
+def whitened_parts(composer: Composer, data: TrainingSet) -> list[Tensor]:
+    """Reference, text and target, each [N, axes] with mean 0 and covariance near I."""
+    reference, text, target = pooled(composer, data)
     most = max(1, len(data) // ROWS_PER_AXIS)
     reference, target = _whiten(torch.cat([reference, target]), min(IMAGE_AXES, most)).chunk(2)
     return [reference, _whiten(text, min(TEXT_AXES, most)), target]

@@ -10,4 +10,4 @@ from conesep_lib.nbl import robust_loss
 
 class Robust(Method):
     def forward(self, composer: Composer, batch: Batch) -> dict[str, Tensor]:
-        return {"robust": robust_loss(self.similarity(composer, batch), self.config.tau)}
+        return {"robust": self.each_way(robust_loss, self.similarity(composer, batch), self.config.tau)}

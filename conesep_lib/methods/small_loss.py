@@ -11,7 +11,7 @@ from conesep_lib.config import Config
 from conesep_lib.methods.base import Method, Verdict
 from conesep_lib.methods.infonce import infonce_by_row
 from conesep_lib.nbl import robust_loss
-from conesep_lib.similarity import cosines
+from conesep_lib.similarity import cosines, without
 
 
 def low_loss_probability(losses: Tensor) -> Tensor:
@@ -36,7 +36,8 @@ class OnCleanRows(Method):
         self.register_buffer("clean", torch.ones(len(data), dtype=torch.bool))
 
     def forward(self, composer: Composer, batch: Batch) -> dict[str, Tensor]:
-        return {"robust": robust_loss(self.similarity(composer, batch), self.config.tau, self.clean[batch.ids])}
+        similarity = self.similarity(composer, batch)
+        return {"robust": self.each_way(robust_loss, similarity, self.config.tau, self.clean[batch.ids])}
 
 
 class SmallLoss(OnCleanRows):
@@ -53,5 +54,6 @@ class SmallLoss(OnCleanRows):
         queries, targets = self.embed_all(composer)
         losses = queries.new_empty(len(queries))
         for ids in self.random_batches():
-            losses[ids] = infonce_by_row(cosines(queries[ids], targets[ids]), self.config.tau)
+            similarity = without(cosines(queries[ids], targets[ids]), self.data.also_right(ids.cpu()))
+            losses[ids] = self.each_way(infonce_by_row, similarity, self.config.tau)
         return losses

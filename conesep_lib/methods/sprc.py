@@ -19,6 +19,8 @@ TEXT_ONLY_WEIGHT = ALIGN_WEIGHT = 0.4
 
 
 class SPRC(Method):
+    tasks = ("triplets",)
+
     def __init__(self, config: Config, data: TrainingSet, composer: Composer) -> None:
         super().__init__(config, data, composer)
         self.sentence_prompt = nn.Parameter(self.typical_reference())

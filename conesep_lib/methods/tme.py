@@ -15,7 +15,7 @@ LEAST_TAU = 0.01
 
 
 class LearnedTemperature(nn.Module):
-    """S/τ. What is learned is the log of a factor on τ, since the combiner's rates would throw τ itself about."""
+    """S/τ. What is learned is the log of a factor on τ, since the combiner's steps would throw τ itself about."""
 
     def __init__(self, tau: float) -> None:
         super().__init__()
@@ -28,8 +28,10 @@ class LearnedTemperature(nn.Module):
 class TME(SmallLoss):
     """Warm-up has three phases: the composer alone, the stand-ins alone, and then all together.
 
-    The release gives them 3, 2 and 1 of its 30 epochs. Here they share `warmup_epochs` in that proportion.
+    The authors' code gives them 3, 2 and 1 of its 30 epochs. Here they share `warmup_epochs` in that proportion.
     """
+
+    tasks = ("triplets",)
 
     def __init__(self, config: Config, data: TrainingSet, composer: Composer) -> None:
         super().__init__(config, data, composer)

@@ -55,7 +55,8 @@ def claimed_folder(experiment: Experiment) -> Iterator[RunFolder]:
     folder = RunFolder.of(config)
     folder.check_available(config)
     with folder.locked():
-        folder.claim(config, fingerprint(experiment), {"backbone": backbone, "composer": experiment.composer_spec})
+        model = {"backbone": backbone, "composer": experiment.spec_for(experiment.method_class)}
+        folder.claim(config, fingerprint(experiment), model | {"task": experiment.dataset.task})
         yield folder
 
 
@@ -129,6 +130,7 @@ def _finish(folder: RunFolder, experiment: Experiment, trainer: Trainer, progres
         "protocol": str(dataset.protocol),
         "comparable": not (dataset.dropped or experiment.config.holdout),
         **{name: last[name] for name in ("score", "recall", "by_category")},
+        **({"rsum": sum(last["recall"].values())} if dataset.of_pairs else {}),
         "untrained_score": untrained,
         "concerns": concerns,
         "detection": detection(verdict, experiment.record),

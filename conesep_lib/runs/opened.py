@@ -36,6 +36,7 @@ class Run:
         self._folder = RunFolder(path)
         self._manifest, self._device = self._folder.manifest(), device
         self.path, self.config, self.finished = self._folder.path, self._folder.settings(), self._folder.finished
+        self.task: str = self._manifest.get("task", "triplets")  # or "pairs"
         self.history: list[dict[str, Any]]  # for each epoch: epoch, losses, score, recall, by_category
         if self.finished:
             self.history = self._folder.read_json("history.json")["epochs"]
@@ -54,6 +55,7 @@ class Run:
             composer = build_composer(self._manifest["composer"])
         composer.load_state_dict(self._weights, assign=True)
         composer.bf16 = uses_bf16(self.config.precision, self._device)
+        composer.task = self.task
         return composer.to(self._device).eval()
 
     @cached_property
@@ -78,10 +80,17 @@ class Run:
         """Unit vectors in float32, from paths or PIL images: [N, D], or [N, 32, D] with BLIP-2."""
         return image_vectors(self.composer, self._cache.checked_encoder, as_pictures(images, "images")).numpy()
 
-    def embed_queries(self, references: Picture | Iterable[Picture], texts: str | Iterable[str]) -> np.ndarray:
-        """A unit vector in float32 for each reference and its text: [N, D]."""
-        pictures, texts = as_pictures(references, "references"), [texts] if isinstance(texts, str) else list(texts)
-        return query_vectors(self.composer, self._cache.checked_encoder, pictures, texts).numpy()
+    def embed_queries(self, references: Picture | Iterable[Picture] | None, texts: str | Iterable[str]) -> np.ndarray:
+        """A unit vector in float32 for each reference and its text: [N, D]. For pairs, `references` is None."""
+        texts = [texts] if isinstance(texts, str) else list(texts)
+        return query_vectors(self.composer, self._cache.checked_encoder, references, texts).numpy()
+
+    def search_texts(self, image: Picture, texts: Iterable[str], top: int = 10) -> list[tuple[str, float]]:
+        """For a model of pairs: the texts that best fit `image`, each with its similarity, best first."""
+        check_top(top)
+        different = [texts] if isinstance(texts, str) else list(dict.fromkeys(texts))
+        similarity = self.embed_queries(None, different) @ self.embed_images([image])[0]
+        return [(different[at], float(similarity[at])) for at in np.argsort(-similarity, kind="stable")[:top]]
 
     def index(self, images: Picture | Iterable[Picture], missing_images: str = "error") -> Index:
         """A gallery to search, from a folder or from a list of paths or PIL images."""
@@ -93,7 +102,7 @@ class Run:
 
     def search(
         self,
-        reference: Picture,
+        reference: Picture | None,
         text: str,
         folder: Picture | Iterable[Picture],
         top: int = 10,

@@ -51,12 +51,17 @@ class Index:
     def __len__(self) -> int:
         return len(self.paths)
 
-    def search(self, reference: Picture, text: str, top: int = 10) -> list[Match]:
-        """The images that best fit `reference` as changed by `text`, best first, without the reference's own file."""
+    def search(self, reference: Picture | None, text: str, top: int = 10) -> list[Match]:
+        """The images that best fit `reference` as changed by `text`, best first, without the reference's own file.
+
+        A model of pairs searches by the text alone, and takes None as the reference.
+        """
         check_top(top)
-        references = as_pictures([reference], "reference")
+        references = None if reference is None else as_pictures([reference], "reference")
         query = query_vectors(self._composer, self._cache.checked_encoder, references, [text])
-        if file := getattr(references[0], "filename", "") if isinstance(reference, Image) else references[0]:
+        if references and (
+            file := getattr(reference, "filename", "") if isinstance(reference, Image) else references[0]
+        ):
             return self._nearest(query, top, self._places.get(os.path.realpath(str(file)), []))
         return self._nearest(query, top, [])
 

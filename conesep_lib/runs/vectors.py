@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 from PIL.Image import Image
@@ -38,10 +39,15 @@ def image_vectors(composer: Composer, encoder: Encoder, pictures: list[Path | Im
 
 
 @torch.no_grad()
-def query_vectors(composer: Composer, encoder: Encoder, references: list[Path | Image], texts: list[str]) -> Tensor:
-    """Fc, on the CPU: [N, D]."""
-    if len(references) != len(texts) or not all(isinstance(text, str) for text in texts):
+def query_vectors(composer: Composer, encoder: Encoder, references: Any, texts: list[str]) -> Tensor:
+    """Fc, on the CPU: [N, D]. `references` are as for `as_pictures`, or None for a model of pairs."""
+    if (references is None) != (composer.task == "pairs"):
+        need = "needs a reference image. Give one" if references is None else "takes no reference. Give None"
+        raise ConeSepError(f"reference: this model was trained on {composer.task}, so a query {need}.")
+    if references is not None and len(references := as_pictures(references, "references")) != len(texts):
         raise ConeSepError(f"texts: give one string for each of the {len(references)} references.")
+    if not (texts and all(isinstance(text, str) for text in texts)):
+        raise ConeSepError("texts: give one string or more, and nothing else.")
     for text in texts:
         check_text_length(text, "The text")
     if encoder.overflows(texts).any():
@@ -50,8 +56,10 @@ def query_vectors(composer: Composer, encoder: Encoder, references: list[Path | 
         notice(f"The backbone does not know some characters of {unread[:40]!r}, and so cannot read all of it.")
     vectors = []
     for start in range(0, len(texts), IMAGE_BATCH):
-        pictures = [_opened(each, encoder.least_size) for each in references[start : start + IMAGE_BATCH]]
-        images = encoder.encode_pixels(as_pixels(encoder, pictures)).float()
+        images: Any = None
+        if references is not None:
+            opened = [_opened(each, encoder.least_size) for each in references[start : start + IMAGE_BATCH]]
+            images = encoder.encode_pixels(as_pixels(encoder, opened)).float()
         words = encoder.encode_texts(texts[start : start + IMAGE_BATCH]).to(encoder.device)
         vectors.append(composer.query(images, words.float() if words.is_floating_point() else words.long()).cpu())
     return torch.cat(vectors)
