@@ -45,7 +45,8 @@ class Grid:
 
     def run(self, selection: Selection) -> dict[str, pd.DataFrame]:
         """The selected rows of each study. Whatever is not stored yet is trained, tuning included."""
-        chosen = selection.trials(self.base, self.bench.experiment.composer_class.knows_alignment)
+        experiment = self.bench.experiment
+        chosen = selection.trials(self.base, experiment.composer_class.knows_alignment, experiment.dataset.task)
         with self._pool() as self._workers:
             return {study: self._complete(study, self._tuned(trials)) for study, trials in chosen.items()}
 

@@ -11,6 +11,7 @@ from conesep_lib.methods.robust import Robust
 class HalfBlind(Robust):
     """L_robust with one input of the query zeroed, in training and in evaluation alike."""
 
+    tasks = ("triplets",)
     gains: tuple[int, int]  # on the reference and on the text
 
     def __init__(self, config: Config, data: TrainingSet, composer: Composer) -> None:

@@ -33,7 +33,9 @@ class Bench:
         """Equal for two trials if settings, data, backbone and the code that trains them all are."""
         settings = sorted((trial.config.identity | {"data_root": ""}).items())
         composer = composer_class(self.experiment.composer_spec | trial.composer)
-        code = code_of(trial.config, composer, trial.variant or chosen_method(trial.config))
+        code = code_of(
+            trial.config, composer, trial.variant or chosen_method(trial.config, self.experiment.dataset.task)
+        )
         return digest(repr(settings), trial.variant_name, self.inputs, code)[:16]
 
     def measure(self, trial: Trial) -> dict[str, Any]:
@@ -51,6 +53,7 @@ class Bench:
         measured = {
             "score": scores.score,
             **scores.recall,
+            **({"rsum": sum(scores.recall.values())} if experiment.dataset.of_pairs else {}),
             **detection(verdict, experiment.record),
             "wrong_share": _mean(wrong),
             "called_noisy": None if verdict.clean is None else _mean(~verdict.clean),

@@ -185,25 +185,33 @@ class Selection:
         self.noises = _values("noises", noises, lambda noise: Config(noise=noise).own("noise") or noise)
         self.own_arms: Arms = {}
         self.methods = _values("methods", methods, lambda method: self._label(method, options)) or list(MAIN)
+        self.every_method = methods == "all"
         if options and not self.own_arms:
             raise ConeSepError("options: they belong to a method of your own, and methods names none.")
 
-    def trials(self, base: Config, shared_space: bool = True) -> dict[str, list[Trial]]:
+    def trials(self, base: Config, shared_space: bool = True, task: str = "triplets") -> dict[str, list[Trial]]:
         by_study = {}
         for name in self.studies:
-            if name in NEEDS_SHARED_SPACE and not shared_space:
+            need = "a backbone with a shared space, such as siglip" * (name in NEEDS_SHARED_SPACE and not shared_space)
+            if need := "a reference image, and pairs have none" if task == "pairs" and name != "main" else need:
                 if self.every_study:
                     continue
-                raise ConeSepError(f"studies: {name} needs a backbone with a shared space, such as siglip.")
+                raise ConeSepError(f"studies: {name} needs {need}.")
             arms = STUDIES[name].arms | (self.own_arms if name == "main" else {})
-            planned = Study(arms, self._cells(STUDIES[name].noises, base))(base, tuple(self.seeds))
-            if wanted := [trial for trial in planned if trial.method in self.methods]:
+            planned = Study(arms, self._cells(STUDIES[name].noises, base, task))(base, tuple(self.seeds))
+            wanted = [trial for trial in planned if trial.method in self.methods]
+            if self.every_method:  # one that was asked for by name is refused, with its reason
+                wanted = [trial for trial in wanted if task in (trial.variant or chosen_method(trial.config)).tasks]
+            elif unfit := [trial.label for trial in wanted if trial.variant and task not in trial.variant.tasks]:
+                raise ConeSepError(f"methods: {unfit[0]} needs a reference image, and pairs have none.")
+            if wanted:
                 by_study[name] = wanted
         if not by_study:
             raise ConeSepError("studies: they hold no run with these methods and noises. Choose more of either.")
         return by_study
 
-    def _cells(self, planned: tuple[tuple[str, float], ...], base: Config) -> tuple[tuple[Any, float], ...]:
+    def _cells(self, planned: tuple[tuple[str, float], ...], base: Config, task: str) -> tuple[tuple[Any, float], ...]:
+        planned = tuple(cell for cell in planned if cell[0] == "mixed" or task == "triplets")
         planned = tuple(cell for cell in planned if cell[0] != "realistic" or base.dataset != "embeddings")
         if self.noises:
             usual = {noise: [sigma for kind, sigma in planned if kind == noise] for noise in self.noises}
