@@ -24,6 +24,9 @@
 # InfoNCE (`infonce`), the ordinary loss for retrieval, which trusts every triplet. To **unlearn** a triplet is to
 # undo what the model has learned from it.
 #
+# The notebook also trains on plain image-text **pairs**. A pair is a triplet with no reference image: its query is
+# made from the text alone.
+#
 # **The report on this run comes first**, straight after the training. The lesson on how ConeSep works follows it. You
 # can read the report without knowing the settings below.
 
@@ -48,18 +51,19 @@ from conesep_lib.course.plots.overview import method_figure
 from conesep_lib.course.plots.style import show
 from conesep_lib.course.plots.widgets import explore
 from conesep_lib.evaluation.ranking import target_ranks
+from conesep_lib.methods.conesep_one_column import OneColumnLoss
 from conesep_lib.runs import train_comparison
-from conesep_lib.similarity import cosines, paired_cosines
+from conesep_lib.similarity import cosines, paired_cosines, without
 from conesep_lib.sinkhorn import sinkhorn
 
 # %% jupyter={"source_hidden": true} tags=["parameters", "hide-input"]
 # The default settings. When papermill is given -p NAME VALUE, it adds a cell below that overrides them.
 sigma = 0.2  # share of the training triplets to corrupt, from 0 to 1
 noise = "mixed"  # mixed, hard, realistic, FILE.py:FUNCTION, or an earlier run's noise.csv
-dataset = "wardrobe"  # wardrobe, shoes, fashioniq, cirr, table or embeddings
+dataset = "wardrobe"  # wardrobe, wardrobe_pairs, shoes, fashioniq, cirr, karpathy, table or embeddings
 data_root = ""  # the dataset's folder, a table's file or an .npz of embeddings; empty for wardrobe
 encoding = "utf-8"  # of a table's text, such as cp1252 or utf-16
-columns = ""  # a table's reference, text and target columns, separated by commas, if their names are unusual
+columns = ""  # a table's reference, text and target columns, or its image and text columns, separated by commas, if their names are unusual
 missing_images = "error"  # error, or skip to go on without unusable images
 gallery = "original"  # FashionIQ's gallery, original or val
 exclude_reference = True  # FashionIQ only; false keeps the reference in the ranking
@@ -334,6 +338,29 @@ assert_close(unlearning_loss(joint, labels, 0.07), btu.unlearning_loss(joint, la
 # The paper and its authors' code differ on these steps. We did not have the paper's full text, so we took its
 # equations from notes that a reader of the paper has published. `docs/paper.md` lists each difference.
 #
+# ### Another reading of BTU: one column for the anchors
+#
+# BTU descends from NCU (Han et al., ICCV 2025), which unlearns wrong image-text pairs from CLIP. NCU also learns a
+# negative for each query, finds a masked transport plan, and trains towards that plan as a soft label. But NCU's matrix
+# has only $B + 1$ columns. Its last column holds each query's cosine with its *own* anchor:
+#
+# $$Z = \big[\, S \;\big|\; c \,\big], \qquad c_i = s(F_{c,i}, F_{neg,i})$$
+#
+# A noisy query is barred from its own target, as before, and a clean query is barred from the last column. ConeSep's
+# own figure shows labels with a single bright last column, so this reading may be closer to what its authors meant. The
+# next cell solves that problem for our six queries.
+
+# %%
+one_column = torch.cat([cosines(query, target), paired_cosines(query, negative)[:, None]], dim=1)  # [B, B + 1]
+one_column_plan = transport_plan(1 - one_column, torch.cat([torch.diag(~clean), clean[:, None]], dim=1), 0.05)
+assert_close(one_column_plan, OneColumnLoss().plan(one_column, clean))
+print(f"mass sent to the anchors: {one_column_plan[:, -1].sum():.2f}")
+
+# %% [markdown]
+# The anchors now receive $1/(B + 1)$ of the mass, in place of one half. No query is ever drawn to another query's
+# anchor, and a clean query is drawn to no anchor at all. Each target also has room for nearly a whole query's mass, so
+# a clean triplet can be fitted much more closely. `-p method conesep_one_column` trains with this reading.
+#
 # ## 3. ConeSep's whole loss in a training loop
 #
 # Retrieval itself is learned by $L_{robust}$, from lesson 02. It is a **contrastive** loss, which means that it
@@ -366,11 +393,13 @@ def loss_by_hand(composer, batch):
     query, negative = composer.query_and_negative(batch.reference, batch.text)  # [B, D] each
     target = composer.target(batch.target)
     joint = joint_similarity(query, target, negative)  # [B, 2B]; its left half is S
+    if batch.reference is None:  # on image-text pairs, another right image of a text is not pushed away
+        joint = torch.cat([without(joint[:, : len(batch)], batch.also_right), joint[:, len(batch) :]], dim=1)
     clean = trial.method.select(composer, batch, joint.diagonal().detach())  # GFQ
     plan = transport_plan(1 - joint, mask(clean), config.epsilon)
     labels = soft_label(plan, clean, config.gamma)
     return (
-        nbl.robust_loss(joint[:, : len(batch)], config.tau)
+        trial.method.each_way(nbl.robust_loss, joint[:, : len(batch)], config.tau)  # on pairs, in both directions
         + config.zeta * nbl.intra_loss(paired_cosines(query, negative))
         + config.kappa * unlearning_loss(joint, labels, config.tau)
     )

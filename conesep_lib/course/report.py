@@ -17,6 +17,8 @@ from conesep_lib.runs.opened import Run
 
 DATASETS = {
     "wardrobe": "wardrobe, the built-in dataset of dyed clothes with generated texts",
+    "wardrobe_pairs": "wardrobe_pairs, the built-in dataset of dyed clothes with generated captions",
+    "karpathy": "the captioned images of {file}",
     "table": "the table {file}",
     "embeddings": "the embeddings in {file}",
 }
@@ -38,20 +40,28 @@ def what_was_run(experiment: Experiment, runs: Sequence[Run]) -> str:
         else f"we made none wrong (σ = {config.sigma:g})"
     )
     baseline = (
-        f"The baseline, {runs[1].config.method}, got the same triplets, first weights and epochs."
+        f"The baseline, {runs[1].config.method}, got the same {experiment.dataset.task}, seed and epochs."
         if runs[1:]
         else "No baseline was trained."
     )
     return (
         f"We trained {config.method} for {config.epochs} epoch{'s' * (config.epochs > 1)} on {data}. "
-        f"Of its {len(wrong):,} training triplets, {noise}. {baseline} "
-        "Only one network, the composer, was trained. It reads fixed features of the images and the texts. "
+        f"Of its {len(wrong):,} training {experiment.dataset.task}, {noise}. {baseline} "
+        "The trained network is called the composer. It reads fixed features of the images and the texts. "
         f"The features came from {BACKBONES.get(config.backbone, f'the frozen backbone {config.backbone}')}."
     )
 
 
 def how_it_is_scored(experiment: Experiment) -> str:
     dataset, protocol = experiment.dataset, experiment.dataset.protocol
+    note = f"About this evaluation: {protocol.note}." * bool(protocol.note)
+    if dataset.of_pairs:
+        return (
+            f"After the last epoch, we scored {dataset.counts['queries']:,} pairs, on {dataset.counts['gallery']:,} "
+            "images that were not trained on. In i2t each image searches the texts, and in t2i each text searches the "
+            "images. R@k is the percentage of searches with a right answer among the first k results. rSum is the sum "
+            f"of the six recalls, and the score is their mean. Higher is better. {note}"
+        ).strip()
     averaged = " and ".join(", ".join(protocol.score_of).rsplit(", ", 1))
     sentences = [
         f"After the last epoch, we ran {dataset.counts['queries']:,} queries that were not trained on, with "
@@ -61,7 +71,7 @@ def how_it_is_scored(experiment: Experiment) -> str:
         * bool(protocol.subset_recall_at),
         f"The score is the mean of {averaged}, and higher is better.",
         f"A query {'cannot' if protocol.exclude_reference else 'can'} retrieve its own reference image.",
-        f"About this evaluation: {protocol.note}." * bool(protocol.note),
+        note,
     ]
     return " ".join(filter(None, sentences))
 
@@ -72,6 +82,7 @@ def scores_table(experiment: Experiment, runs: Sequence[Run]) -> pd.DataFrame:
     rows = {}
     for name, scores in models.items():
         rows[name] = {"score": scores["score"], **scores["recall"]}
+        rows[name] |= {"rSum": sum(scores["recall"].values())} if experiment.dataset.of_pairs else {}
         rows |= {f"{name}, {category}": recall for category, recall in scores["by_category"].items()}
     return pd.DataFrame(rows).T[list(rows["untrained"])].map("{:.1f}".format).replace("nan", "")
 
@@ -93,9 +104,10 @@ def _distance(score: float, other: float) -> str:
 
 
 def meaning(experiment: Experiment, runs: Sequence[Run]) -> str:
-    hits = [f"{run.metrics['recall']['R@10']:.0f} with {run.config.method}" for run in runs]
-    hits.append(f"and {experiment.untrained.recall['R@10']:.0f} with the untrained model")
-    sentences = [f"Of 100 searches, this many have the target in their top ten: {', '.join(hits)}."]
+    top_ten, searches = ("t2i R@10", "searches by text") if experiment.dataset.of_pairs else ("R@10", "searches")
+    hits = [f"{run.metrics['recall'][top_ten]:.0f} with {run.config.method}" for run in runs]
+    hits.append(f"and {experiment.untrained.recall[top_ten]:.0f} with the untrained model")
+    sentences = [f"Of 100 {searches}, this many have the target in their top ten: {', '.join(hits)}."]
     for run in runs:
         best, last = max(run.history, key=lambda epoch: epoch["score"]), run.history[-1]
         if best["score"] - last["score"] >= NOTABLE_FALL:
@@ -114,24 +126,25 @@ def meaning(experiment: Experiment, runs: Sequence[Run]) -> str:
 def files(runs: Sequence[Run]) -> str:
     places = ", and ".join(f"{run.config.method} is saved in {run.path}" for run in runs)
     return (
-        f"{places}. A run's folder holds its scores (metrics.json), its model (weights.safetensors), the triplets "
-        "that we made wrong (noise.csv), and how far the model trusts each triplet (fidelity.csv)."
+        f"{places}. A run's folder holds its scores (metrics.json), its model (weights.safetensors), the training rows "
+        "that we made wrong (noise.csv), and how far the model trusts each row (fidelity.csv)."
     )
 
 
 def noise_found(run: Run) -> str:
     name, found, is_clean, kept = run.config.method, run.metrics["detection"], run.record.is_clean, run.verdict.clean
+    rows = run.task
     if found["auroc"] is None:
-        sentences = [f"{'No' if is_clean.all() else 'Every'} triplet was made wrong, so there is no AUROC to measure."]
+        sentences = [f"{'No' if is_clean.all() else 'All'} {rows} were made wrong, so there is no AUROC to measure."]
     else:
-        sentences = [f"At telling truly clean triplets from wrong ones, {name} has an AUROC of {found['auroc']:.3f}."]
-    if found["hard_auroc"] is not None:
+        sentences = [f"At telling truly clean {rows} from wrong ones, {name} has an AUROC of {found['auroc']:.3f}."]
+    if found["hard_auroc"] is not None and rows == "triplets":
         sentences.append(f"Against wrong texts alone, the AUROC is {found['hard_auroc']:.3f}.")
     if kept is None:
         sentences.append(f"{name} makes no clean/noisy partition.")
     else:
         sentences.append(
-            f"{name} calls {int((~kept).sum()):,} triplets noisy, of which {int(is_clean[~kept].sum()):,} are truly "
+            f"{name} calls {int((~kept).sum()):,} {rows} noisy, of which {int(is_clean[~kept].sum()):,} are truly "
             f"clean. Its clean set holds {int(kept.sum()):,}, of which {int((~is_clean[kept]).sum()):,} are wrong"
             + ("." if found["purity"] is None else f" (a purity of {found['purity']:.3f}).")
         )

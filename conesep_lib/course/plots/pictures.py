@@ -64,7 +64,8 @@ def ranking_figure(dataset: Dataset, rankings: Sequence[Ranking], title: str) ->
                 _image(canvas, dataset, image, start + 1.08 * place, y, frame)
         if ranking.target is not None:
             _image(canvas, dataset, ranking.target, target_x, y, BLUE)
-    footer = [(0.0, "reference"), (start, "retrieved, best first"), *([(target_x, "target")] if has_targets else [])]
+    footer = [(0.0, "" if dataset.of_pairs else "reference"), (start, "retrieved, best first")]
+    footer += [(target_x, "target")] if has_targets else []
     for x, words in footer:
         canvas.text(x, 1.4 * len(rankings), words, va="top", fontsize=9, style="italic")
     return figure
@@ -88,7 +89,8 @@ def _image(canvas: Axes, dataset: Dataset, image: int, x: float, y: float, frame
 
 
 def _query(canvas: Axes, dataset: Dataset, reference: int, text: str, x: float, y: float) -> None:
-    _image(canvas, dataset, reference, x, y)
+    if not dataset.of_pairs:
+        _image(canvas, dataset, reference, x, y)
     words = textwrap.fill(text, 26, max_lines=4, placeholder=" …") or "(no text)"
     middle = x + 1 + TEXT_WIDTH / 2
     canvas.text(middle, y + 0.42, words, ha="center", va="center", fontsize=9, parse_math=False)

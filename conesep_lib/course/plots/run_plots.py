@@ -31,7 +31,8 @@ def noise_figure(experiment: Experiment) -> Figure:
             rows.append(int(row))
             labels.append(f"{KIND_LABELS[kind]} (one of {len(members):,})")
             colours.append(KIND_COLOURS[kind])
-    title = f"{int((~record.is_clean).sum()):,} of {len(record.kind):,} training triplets have been made wrong"
+    wrong, task = int((~record.is_clean).sum()), experiment.dataset.task
+    title = f"{wrong:,} of {len(record.kind):,} training {task} have been made wrong"
     return triplet_figure(experiment.dataset, experiment.data.triplets[rows], title, labels, colours)
 
 
@@ -62,7 +63,9 @@ def recall_figure(runs: Sequence[Run], untrained: float | None = None) -> Figure
     curves.xaxis.set_major_locator(MaxNLocator(integer=True))
     curves.legend()
     bars.set(title="the recalls after the last epoch", ylabel="recall (%)")
-    bars.set_xticks(range(len(names)), [name.replace("subset", "subset\n") for name in names], fontsize=8)
+    bars.set_xticks(
+        range(len(names)), [name.replace("subset", "subset ").replace(" ", "\n") for name in names], fontsize=8
+    )
     return figure
 
 
@@ -70,7 +73,7 @@ def fidelity_figure(run: Run) -> Figure:
     fidelity, record = run.verdict.fidelity, run.record
     kinds = [kind for kind in ALL_KINDS if record.of_kind(kind).any()]
     medians = [
-        f"{fidelity[rows].median():.2f} for {name} triplets"
+        f"{fidelity[rows].median():.2f} for {name} {run.task}"
         for name, rows in (("clean", record.is_clean), ("wrong", ~record.is_clean))
         if rows.any()
     ]

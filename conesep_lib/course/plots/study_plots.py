@@ -25,6 +25,7 @@ HEADLINE = {"infonce": (INK, ":"), "tme": (INK, "-"), "conesep": (BLUE, "-"), "c
 HEADLINE |= {"oracle": (GREY, "--")}
 COLOURS = {"conesep": BLUE, "BTU": BLUE, "conesep_plus": AMBER, "conesep_random": GREY, "oracle": GREY}
 NOTES = {"conesep_plus": " (our extension)", "conesep_random": " (control)", "oracle": " (control)"}
+NOTES |= {"conesep_one_column_random": " (control)"}
 MEASURES = {
     "score": "score (%)",
     "auroc": "AUROC",
