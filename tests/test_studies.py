@@ -20,7 +20,7 @@ from conesep_lib.studies.plans import Selection
 from conesep_lib.studies.tables import published, read_table
 
 ONE_CELL = {"studies": "main", "methods": "robust", "sigmas": 0.8, "seeds": 0}
-IN_THE_README = ("infonce", "robust", "tme", "conesep", "conesep_random", "conesep_plus")
+IN_THE_README = ("infonce", "tme", "conesep", "conesep_random", "conesep_plus")
 
 
 @pytest.fixture
@@ -141,8 +141,10 @@ def test_rows_cleared_in_a_spreadsheet_count_as_not_run(kept, tmp_path):
 def has_ten_seeds(study, trial):
     """As docs/results.md lists them."""
     config = trial.config
-    compared = study == "main" and trial.label in IN_THE_README and config.sigma in (0, 0.8)
-    return study == "start" or (compared and (config.dataset, config.backbone) != ("shoes", "small"))
+    if study == "start":
+        return config.method != "robust"
+    compared = {0: ("infonce", "conesep"), 0.8: IN_THE_README}.get(config.sigma, ())
+    return study == "main" and trial.label in compared and (config.dataset, config.backbone) != ("shoes", "small")
 
 
 def test_the_published_tables_are_whole_and_use_the_tuned_rates():
@@ -158,8 +160,7 @@ def test_the_published_tables_are_whole_and_use_the_tuned_rates():
             stored = comparing.rows(published(study, backbone), dataset=dataset).to_dict("records")
             stored = {(row["label"], row["noise"], row["sigma"], row["seed"]): row for row in stored}
             further = [each for each in plans.STUDIES[study](base, tuple(range(3, 10))) if has_ten_seeds(study, each)]
-            any_further = any(seed not in plans.SEEDS for *_, seed in stored)  # a table has all of them or none
-            for trial in plans.STUDIES[study](base) + further * any_further:
+            for trial in plans.STUDIES[study](base) + further:
                 config = trial.config
                 if (trial.label, backbone) == ("sprc", "small"):  # published with SigLIP only
                     continue
