@@ -273,7 +273,7 @@ def test_missing_weights_are_an_error(folder, lost):
 def test_pickled_weights_are_not_read(folder):
     torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
-    with pytest.raises(ConeSepError, match="model.safetensors"):
+    with pytest.raises(ConeSepError, match="only .bin weights"):
         load(folder)
 
 

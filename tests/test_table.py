@@ -185,7 +185,7 @@ def test_an_encoding_and_other_column_names_can_be_given(read):
     assert read(renamed, columns="von, Änderung, nach").fingerprint == read(CLEAN).fingerprint
     for settings, message in (
         ({"encoding": "ansi-x"}, "not one that Python knows"),
-        ({"columns": "a,b"}, "three names"),
+        ({"columns": "a,b,c,d"}, "three names"),
     ):
         with pytest.raises(ConeSepError, match=message):
             read(CLEAN, **settings)
