@@ -8,7 +8,7 @@ import torch
 
 from conesep_lib import Config
 from conesep_lib.course import report
-from conesep_lib.datasets.base import RECALL_PROTOCOL, SUBSET_PROTOCOL, Protocol
+from conesep_lib.datasets.base import PAIR_PROTOCOL, RECALL_PROTOCOL, SUBSET_PROTOCOL, Protocol
 from conesep_lib.evaluation import Scores, detection
 from conesep_lib.methods.base import Verdict
 from conesep_lib.noise import NoiseRecord
@@ -19,11 +19,17 @@ def record_of(kinds):
 
 
 def made_up_experiment(kinds=(0, 0, 0, 2, 3), protocol=SUBSET_PROTOCOL, categories=None, **settings):
+    pairs = protocol.of_pairs
     return SimpleNamespace(
         config=Config(**settings),
         record=record_of(kinds),
         untrained=Scores(10.0, {"R@10": 4.0}, categories or {}),
-        dataset=SimpleNamespace(protocol=protocol, counts={"queries": 1650, "gallery": 1980}),
+        dataset=SimpleNamespace(
+            protocol=protocol,
+            counts={"queries": 1650, "gallery": 1980},
+            of_pairs=pairs,
+            task="pairs" if pairs else "triplets",
+        ),
     )
 
 
@@ -31,6 +37,7 @@ def made_up_run(method, *scores, categories=None, concerns=()):
     return SimpleNamespace(
         config=SimpleNamespace(method=method),
         path=Path("runs", method),
+        task="triplets",
         history=[{"epoch": epoch, "score": score} for epoch, score in enumerate(scores, 1)],
         metrics={"score": scores[-1], "recall": {"R@10": 7.0}, "by_category": categories or {}, "concerns": concerns},
     )
@@ -88,8 +95,8 @@ def test_the_meaning_mentions_a_fall_a_concern_and_the_lack_of_noise_only_where_
         ((0, 0, 0, 2), (1, 0, 0, 0), "calls 3 triplets noisy, of which 2 are truly clean"),
         ((0, 3, 0, 2), (1, 1, 0, 0), "holds 2, of which 1 are wrong (a purity of 0.500)"),
         ((0, 3, 0, 2), None, "AUROC of 0.750. Against wrong texts alone, the AUROC is 1.000. mine makes no"),
-        ((0, 0, 0, 0), (1, 1, 0, 0), "No triplet was made wrong"),
-        ((1, 2, 3, 2), (0, 0, 0, 0), "Every triplet was made wrong"),
+        ((0, 0, 0, 0), (1, 1, 0, 0), "No triplets were made wrong"),
+        ((1, 2, 3, 2), (0, 0, 0, 0), "All triplets were made wrong"),
     ],
 )
 def test_the_noise_found_follows_the_record(kinds, kept, expected):
@@ -110,6 +117,16 @@ def test_the_table_has_every_model_and_category():
         "untrained": ["10.0", "4.0"],
         "untrained, dress": ["", "3.0"],
     }
+
+
+def test_a_report_on_pairs_has_both_directions_and_rsum_and_no_word_of_triplets():
+    experiment, run = made_up_experiment(protocol=PAIR_PROTOCOL, dataset="wardrobe_pairs"), made_up_run("ncr", 5.0)
+    run.metrics["recall"] = dict.fromkeys(PAIR_PROTOCOL.score_of, 5.0)
+    experiment.untrained = Scores(1.0, dict.fromkeys(PAIR_PROTOCOL.score_of, 1.0), {})
+    assert report.scores_table(experiment, [run])["rSum"].tolist() == ["30.0", "6.0"]
+    text = " ".join([report.what_was_run(experiment, [run]), report.meaning(experiment, [run]), report.files([run])])
+    text += report.how_it_is_scored(experiment)
+    assert "5 training pairs" in text and "i2t" in text and "triplet" not in text and "reference" not in text
 
 
 def test_a_users_names_stay_text(monkeypatch):
