@@ -251,13 +251,13 @@ print(pd.concat(half_blind).to_string())
 #
 # We first compare ConeSep with ordinary training, at σ = 0.8. The answer depends on the setting.
 #
-# - **On wardrobe**, noise takes InfoNCE from 78.6<!-- runs("infonce", "wardrobe", sigma=0) --> on clean data down to 31.8<!-- runs("infonce", "wardrobe", sigma=0.8) -->.
-#   ConeSep scores 42.6<!-- runs("conesep", "wardrobe", sigma=0.8) -->, which is much higher (+10.8 ± 1.7<!-- lead("conesep", "infonce", "wardrobe", sigma=0.8) -->).
+# - **On wardrobe**, noise takes InfoNCE from 78.5<!-- runs("infonce", "wardrobe", sigma=0) --> on clean data down to 31.6<!-- runs("infonce", "wardrobe", sigma=0.8) -->.
+#   ConeSep scores 42.1<!-- runs("conesep", "wardrobe", sigma=0.8) -->, which is much higher (+10.5 ± 0.5<!-- lead("conesep", "infonce", "wardrobe", sigma=0.8) -->).
 # - **On Shoes with `small`**, InfoNCE falls from 44.3<!-- runs("infonce", "shoes", sigma=0) --> to 30.4<!-- runs("infonce", "shoes", sigma=0.8) -->.
 #   ConeSep scores 32.8<!-- runs("conesep", "shoes", sigma=0.8) -->, which is higher again (+2.4 ± 1.7<!-- lead("conesep", "infonce", "shoes", sigma=0.8) -->).
-# - **On Shoes with SigLIP**, InfoNCE falls only from 55.2<!-- runs("infonce", "siglip", sigma=0) --> to 48.1<!-- runs("infonce", "siglip", sigma=0.8) -->.
-#   ConeSep scores 47.1<!-- runs("conesep", "siglip", sigma=0.8) -->, and the gap is within noise (−1.0 ± 1.6<!-- lead("conesep", "infonce", "siglip", sigma=0.8) -->).
-#   Averaged over all four values of σ, ConeSep scores lower than InfoNCE in this setting (−1.3 ± 0.8<!-- lead("conesep", "infonce", "siglip", sigma=(0, 0.2, 0.5, 0.8)) -->).
+# - **On Shoes with SigLIP**, InfoNCE falls only from 55.1<!-- runs("infonce", "siglip", sigma=0) --> to 48.0<!-- runs("infonce", "siglip", sigma=0.8) -->.
+#   ConeSep scores 47.2<!-- runs("conesep", "siglip", sigma=0.8) -->, which is lower (−0.7 ± 0.3<!-- lead("conesep", "infonce", "siglip", sigma=0.8) -->).
+#   Averaged over all four values of σ, ConeSep scores lower than InfoNCE in this setting too (−1.3 ± 0.8<!-- lead("conesep", "infonce", "siglip", sigma=(0, 0.2, 0.5, 0.8)) -->).
 #
 # So ConeSep's benefit is largest where wrong triplets do the most damage. Section 3 looks into the case of SigLIP.
 #
@@ -288,7 +288,7 @@ print(pd.concat(half_blind).to_string())
 #
 # - **On wardrobe**, the average gap is within noise (+0.5 ± 1.8<!-- lead("conesep", "conesep_random", "wardrobe", sigma=(0.2, 0.5, 0.8)) -->).
 #   At σ = 0.2 alone, it is also within noise (+3.0 ± 4.2<!-- lead("conesep", "conesep_random", "wardrobe", sigma=0.2) -->).
-#   At σ = 0.8 the control scores 44.8<!-- runs("conesep_random", "wardrobe", sigma=0.8) -->, and ConeSep is lower (−2.1 ± 1.2<!-- lead("conesep", "conesep_random", "wardrobe", sigma=0.8) -->).
+#   At σ = 0.8 the control scores 44.0<!-- runs("conesep_random", "wardrobe", sigma=0.8) -->, and ConeSep is lower (−1.9 ± 0.8<!-- lead("conesep", "conesep_random", "wardrobe", sigma=0.8) -->).
 # - **On Shoes with `small`**, ConeSep is lower than the control on average (−0.8 ± 0.1<!-- lead("conesep", "conesep_random", "shoes", sigma=(0.2, 0.5, 0.8)) -->).
 # - **On Shoes with SigLIP**, the average gap is within noise (−0.2 ± 0.9<!-- lead("conesep", "conesep_random", "siglip", sigma=(0.2, 0.5, 0.8)) -->).
 #
@@ -297,9 +297,9 @@ print(pd.concat(half_blind).to_string())
 #
 # ### What happens on clean data?
 #
-# ConeSep calls half of every batch noisy, even when no triplet is wrong. At σ = 0 it scores lower than InfoNCE on wardrobe (−2.4 ± 1.0<!-- lead("conesep", "infonce", "wardrobe", sigma=0) -->),
+# ConeSep calls half of every batch noisy, even when no triplet is wrong. At σ = 0 it scores lower than InfoNCE on wardrobe (−2.1 ± 0.4<!-- lead("conesep", "infonce", "wardrobe", sigma=0) -->),
 # lower on Shoes with `small` (−2.9 ± 0.2<!-- lead("conesep", "infonce", "shoes", sigma=0) -->),
-# and lower with SigLIP (−2.1 ± 0.2<!-- lead("conesep", "infonce", "siglip", sigma=0) -->).
+# and lower with SigLIP (−2.4 ± 0.2<!-- lead("conesep", "infonce", "siglip", sigma=0) -->).
 #
 # `conesep_release`, which follows the authors' code, shows no such drop on clean data.
 # Its gap to InfoNCE is within noise on wardrobe (−0.2 ± 0.7<!-- lead("conesep_release", "infonce", "wardrobe", sigma=0) -->),
@@ -354,9 +354,9 @@ explore(
 #
 # | composer | its query before training | its score before training |
 # | --- | --- | --- |
-# | **our usual one** for SigLIP, which learns only small corrections to its starting query | reference + 3 × text, after subtracting the mean image vector from the reference and the mean text vector from the text | 45.1<!-- runs("infonce", "siglip", study="start", measure="untrained") --> |
-# | **from the plain sum**: a larger network, free to move far from its start | reference + text | 32.3<!-- runs("infonce, from the plain sum", "siglip", study="start", measure="untrained") --> |
-# | **from scratch**: the network that we use with `small` | random | 5.7<!-- runs("infonce, from scratch", "siglip", study="start", measure="untrained") --> |
+# | **our usual one** for SigLIP, which learns only small corrections to its starting query | reference + 3 × text, after subtracting the mean image vector from the reference and the mean text vector from the text | 45.2<!-- runs("infonce", "siglip", study="start", measure="untrained") --> |
+# | **from the plain sum**: a larger network, free to move far from its start | reference + text | 32.4<!-- runs("infonce, from the plain sum", "siglip", study="start", measure="untrained") --> |
+# | **from scratch**: the network that we use with `small` | random | 5.3<!-- runs("infonce, from scratch", "siglip", study="start", measure="untrained") --> |
 #
 # We also measure memorisation. A wrong triplet counts as **memorised** if, after training, its query ranks its given target first
 # among the targets of a batch. This count is somewhat too high. If only the reference is wrong, the text still describes the target. The
@@ -378,20 +378,20 @@ show(
 # %% [markdown]
 # **From the plain sum** is the case most like the paper's: a pretrained start, and a network that can fit anything.
 # InfoNCE memorises a share of 0.79<!-- runs("infonce, from the plain sum", "siglip", study="start", measure="memorised") --> of the wrong triplets.
-# ConeSep memorises a share of only 0.22<!-- runs("conesep, from the plain sum", "siglip", study="start", measure="memorised") -->, which is far lower (−0.575 ± 0.007<!-- lead("conesep, from the plain sum", "infonce, from the plain sum", "siglip", study="start", measure="memorised") -->).
-# So ConeSep limits memorisation, as it is meant to. It scores 42.9<!-- runs("conesep, from the plain sum", "siglip", study="start") -->, and we compare that with the other three methods on this composer.
+# ConeSep memorises a share of only 0.22<!-- runs("conesep, from the plain sum", "siglip", study="start", measure="memorised") -->, which is far lower (−0.570 ± 0.009<!-- lead("conesep, from the plain sum", "infonce, from the plain sum", "siglip", study="start", measure="memorised") -->).
+# So ConeSep limits memorisation, as it is meant to. It scores 42.7<!-- runs("conesep, from the plain sum", "siglip", study="start") -->, and we compare that with the other three methods on this composer.
 #
-# - InfoNCE scores 40.3<!-- runs("infonce, from the plain sum", "siglip", study="start") -->, and ConeSep's gap to it is within noise (+2.7 ± 3.0<!-- lead("conesep, from the plain sum", "infonce, from the plain sum", "siglip", study="start") -->).
-# - TME scores 41.8<!-- runs("tme, from the plain sum", "siglip", study="start") -->, and ConeSep's gap to it is within noise (+1.2 ± 1.5<!-- lead("conesep, from the plain sum", "tme, from the plain sum", "siglip", study="start") -->).
+# - InfoNCE scores 40.4<!-- runs("infonce, from the plain sum", "siglip", study="start") -->, and ConeSep's score is higher (+2.3 ± 0.8<!-- lead("conesep, from the plain sum", "infonce, from the plain sum", "siglip", study="start") -->).
+# - TME scores 41.8<!-- runs("tme, from the plain sum", "siglip", study="start") -->, and ConeSep's score is higher, though the interval only just excludes 0 (+0.9 ± 0.9<!-- lead("conesep, from the plain sum", "tme, from the plain sum", "siglip", study="start") -->).
 # - `robust` scores 43.4<!-- runs("robust, from the plain sum", "siglip", study="start") -->, and ConeSep's gap to it is within noise (−0.5 ± 3.4<!-- lead("conesep, from the plain sum", "robust, from the plain sum", "siglip", study="start") -->).
 #
-# **From scratch**, on the very same features, InfoNCE scores 33.7<!-- runs("infonce, from scratch", "siglip", study="start") --> and ConeSep
-# 28.3<!-- runs("conesep, from scratch", "siglip", study="start") -->, which is lower (−5.4 ± 1.0<!-- lead("conesep, from scratch", "infonce, from scratch", "siglip", study="start") -->).
+# **From scratch**, on the very same features, InfoNCE scores 33.4<!-- runs("infonce, from scratch", "siglip", study="start") --> and ConeSep
+# 28.6<!-- runs("conesep, from scratch", "siglip", study="start") -->, which is lower (−4.8 ± 0.5<!-- lead("conesep, from scratch", "infonce, from scratch", "siglip", study="start") -->).
 # A likely reason is that ConeSep judges triplets by the model's own similarities, which are worth little in a short run from random weights.
 #
-# **With our usual composer**, even InfoNCE memorises a share of only 0.27<!-- runs("infonce", "siglip", study="start", measure="memorised") -->, so ConeSep has little to prevent.
+# **With our usual composer**, even InfoNCE memorises a share of only 0.26<!-- runs("infonce", "siglip", study="start", measure="memorised") -->, so ConeSep has little to prevent.
 # The usual composer also starts very well. Its score *before* training is higher than the plain-sum composer's score *after* training
-# with InfoNCE (+4.9 ± 1.1<!-- runs("infonce", "siglip", study="start", measure="untrained") - runs("infonce, from the plain sum", "siglip", study="start") -->).
+# with InfoNCE (+4.8 ± 0.3<!-- runs("infonce", "siglip", study="start", measure="untrained") - runs("infonce, from the plain sum", "siglip", study="start") -->).
 # The two composers differ in several ways, and this experiment does not say which difference matters.
 #
 # To answer our question: the features alone do not decide how ConeSep fares. On the same features, its gap to InfoNCE changes with the composer.
@@ -581,8 +581,8 @@ show(
 )
 
 # %% [markdown]
-# TME's clean set has a purity of 0.52<!-- runs("tme", "wardrobe", measure="purity", sigma=0.8) --> and ConeSep's 0.39<!-- runs("conesep", "wardrobe", measure="purity", sigma=0.8) -->, which is lower (−0.133 ± 0.005<!-- lead("conesep", "tme", "wardrobe", measure="purity", sigma=0.8) -->).
-# The two methods rank the triplets almost equally well: the gap in AUROC is trivial (−0.018 ± 0.003<!-- lead("conesep", "tme", "wardrobe", measure="auroc", sigma=0.8) -->). So GFQ's ranking is not the cause.
+# TME's clean set has a purity of 0.52<!-- runs("tme", "wardrobe", measure="purity", sigma=0.8) --> and ConeSep's 0.39<!-- runs("conesep", "wardrobe", measure="purity", sigma=0.8) -->, which is lower (−0.133 ± 0.008<!-- lead("conesep", "tme", "wardrobe", measure="purity", sigma=0.8) -->).
+# The two methods rank the triplets almost equally well: the gap in AUROC is trivial (−0.014 ± 0.005<!-- lead("conesep", "tme", "wardrobe", measure="auroc", sigma=0.8) -->). So GFQ's ranking is not the cause.
 # The cause is the fixed ω. ConeSep keeps half of the triplets when only a fifth are clean, so even a perfect ranking would give
 # a purity of 0.2 / 0.5 = 0.4.
 #
@@ -590,7 +590,7 @@ show(
 #
 # The paper says that the cosine between a query and its anchor is concentrated around 0. To test this claim we need a limit, so we ask
 # that the cosine's absolute value be under 0.1 on average. On wardrobe that average is 0.07<!-- runs("conesep", "wardrobe", measure="anchor_cosine", sigma=0.8) --> at σ = 0.8, but
-# 0.15<!-- runs("conesep", "wardrobe", measure="anchor_cosine", sigma=0.2) --> at σ = 0.2 and 0.26<!-- runs("conesep", "wardrobe", measure="anchor_cosine", sigma=0) --> on clean data.
+# 0.15<!-- runs("conesep", "wardrobe", measure="anchor_cosine", sigma=0.2) --> at σ = 0.2 and 0.27<!-- runs("conesep", "wardrobe", measure="anchor_cosine", sigma=0) --> on clean data.
 # So on wardrobe the claim holds under heavy noise, but not under light noise or none. Section 7 adds the other two settings, at σ = 0.2.
 # Lesson 02
 # explains why this angle says little about what the anchor means.

@@ -127,7 +127,7 @@ assert_close(ours, tme.method(tme.composer, some), atol=1e-4, rtol=1e-3)
 #
 # - $L_{robust}$ on all the triplets (`robust`) scores 44.3<!-- runs("robust", "wardrobe", sigma=0.8) -->.
 # - Training on the clean set alone (`small_loss`) raises that to 47.5<!-- runs("small_loss", "wardrobe", sigma=0.8) --> (+3.2 ± 3.0<!-- lead("small_loss", "robust", "wardrobe", sigma=0.8) -->).
-# - Adding the two extra queries (`tme`) raises it again, to 50.8<!-- runs("tme", "wardrobe", sigma=0.8) --> (+3.4 ± 1.9<!-- lead("tme", "small_loss", "wardrobe", sigma=0.8) -->).
+# - Adding the two extra queries (`tme`) raises it again, to 50.4<!-- runs("tme", "wardrobe", sigma=0.8) --> (+3.4 ± 1.9<!-- lead("tme", "small_loss", "wardrobe", sigma=0.8) -->).
 # - The `oracle`, which is told which triplets are clean, scores 60.5<!-- runs("oracle", "wardrobe", sigma=0.8) -->, far higher still (+9.7 ± 2.1<!-- lead("oracle", "tme", "wardrobe", sigma=0.8) -->).
 #
 # So both ideas work, and there is room to improve. Two things hold TME back. First, the network that judges the triplets has also
@@ -479,7 +479,7 @@ compared = ["infonce", "robust", "tme", "conesep", "conesep_plus", "oracle"]
 show(plots.datasets_figure(heavy, compared, "Our extension and five other methods, at σ = 0.8"), "08_comparison")
 
 # %% [markdown]
-# - **On wardrobe**, the strongest rival is TME, at 50.8<!-- runs("tme", "wardrobe", sigma=0.8) -->. Our method scores 58.1<!-- runs("conesep_plus", "wardrobe", sigma=0.8) -->, which is higher (+7.3 ± 2.7<!-- lead("conesep_plus", "tme", "wardrobe", sigma=0.8) -->).
+# - **On wardrobe**, the strongest rival is TME, at 50.4<!-- runs("tme", "wardrobe", sigma=0.8) -->. Our method scores 56.9<!-- runs("conesep_plus", "wardrobe", sigma=0.8) -->, which is higher (+6.5 ± 0.7<!-- lead("conesep_plus", "tme", "wardrobe", sigma=0.8) -->).
 # - **On Shoes with `small`**, TME scores 33.1<!-- runs("tme", "shoes", sigma=0.8) --> and our method 37.9<!-- runs("conesep_plus", "shoes", sigma=0.8) -->, which is higher (+4.7 ± 1.6<!-- lead("conesep_plus", "tme", "shoes", sigma=0.8) -->).
 #   It even scores higher than the oracle (+5.5 ± 2.1<!-- lead("conesep_plus", "oracle", "shoes", sigma=0.8) -->).
 #   This is possible because the oracle can only drop the wrong triplets, while our method learns from their true pairs.

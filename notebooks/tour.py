@@ -720,7 +720,7 @@ with finding("Its similarities are smaller overall"):
 # - **Our result holds up.** On wardrobe at σ = 0.5, ConeSep scores higher than InfoNCE
 #   (+21.4 ± 1.4<!-- lead("conesep", "infonce", "wardrobe", sigma=0.5) -->).
 # - **Distrust has a price.** GFQ calls half of each batch noisy even when nothing is wrong. On clean wardrobe, ConeSep
-#   scores lower than InfoNCE (−2.4 ± 1.0<!-- lead("conesep", "infonce", "wardrobe", sigma=0) -->).
+#   scores lower than InfoNCE (−2.1 ± 0.4<!-- lead("conesep", "infonce", "wardrobe", sigma=0) -->).
 # - **The robust loss does most of the work here.** On wardrobe at σ = 0.5, the gap between all of ConeSep and the robust
 #   loss alone is within noise (−0.1 ± 1.1<!-- lead("conesep", "robust", "wardrobe", sigma=0.5) -->).
 # - **The set-up matters.** Shoes is a dataset of real photographs, and SigLIP is a backbone that already matches images
@@ -756,8 +756,8 @@ show(tour_plots.retrieval_figure(dataset, retrieved, EXAMPLES), "tour_retrieval"
 #
 # 1. At σ = 0 the histograms show only clean triplets. There is nothing to distrust, and section 13 gives the price of
 #    distrusting anyway. At σ = 0.8, the stored runs put ConeSep ahead of InfoNCE
-#    (+10.8 ± 1.7<!-- lead("conesep", "infonce", "wardrobe", sigma=0.8) -->), but both suffer. ConeSep's score falls to
-#    42.6<!-- runs("conesep", "wardrobe", sigma=0.8) -->, from 68.5<!-- runs("conesep", "wardrobe", sigma=0.5) --> at
+#    (+10.5 ± 0.5<!-- lead("conesep", "infonce", "wardrobe", sigma=0.8) -->), but both suffer. ConeSep's score falls to
+#    42.1<!-- runs("conesep", "wardrobe", sigma=0.8) -->, from 68.5<!-- runs("conesep", "wardrobe", sigma=0.5) --> at
 #    σ = 0.5. GFQ always trusts half of the triplets, but now only a fifth are clean. So most of the triplets that GFQ
 #    trusts must be wrong, and you should expect ConeSep's two groups to overlap more.
 # 2. Most of the gap remains. NBL is still there, and section 13 shows how much its robust loss achieves alone.
