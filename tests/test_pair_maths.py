@@ -35,16 +35,16 @@ def test_symmetric_takes_the_mean_of_l_robust_in_both_directions_and_changes_no_
     assert change.item() == pytest.approx((to_texts - to_images) / 2) and abs(change) > 0.01
 
 
-@pytest.mark.parametrize("warming_up", [False, True])
-def test_a_target_that_is_also_right_has_no_say_in_a_querys_gradient(warming_up):
+def test_a_target_that_is_also_right_counts_as_furthest_from_the_query_and_nearest_to_its_anchor():
     query, target, negative = vectors()
-    also_right, gradients = torch.zeros(6, 6, dtype=torch.bool), []
-    also_right[0, 1:] = True  # so query 0 meets no target but its own
-    for other in (target, torch.cat([target[:1], target[1:].roll(1, 0)])):
-        given = [query.clone().requires_grad_(), other, negative.clone().requires_grad_()]
-        loss = ConeSepLoss(omega=0, gamma=0)(*given, warming_up, also_right=also_right)
-        gradients.append(torch.autograd.grad(loss, given[2] if warming_up else given[0])[0][0])
-    assert_close(*gradients)
+    also_right = torch.eye(6, dtype=torch.bool).roll(1, 1)
+
+    def cosines(vectors, fixed):
+        return [[fixed if j == (i + 1) % 6 else float(vectors[i] @ target[j]) for j in ROWS] for i in ROWS]
+
+    expected = naive.mean(naive.robust_by_row(cosines(query, -1), 0.5)) + naive.inter(cosines(negative, 1), 0.5)
+    found = ConeSepLoss(tau=0.5, zeta=0, nu=1)(query, target, negative, True, also_right=also_right)
+    assert found.item() == pytest.approx(expected)
 
 
 def test_one_column_is_the_divergence_from_pots_plan():
