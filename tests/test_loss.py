@@ -82,6 +82,12 @@ def test_the_methods_terms_and_gradients_equal_the_naive_ones(warming_up, settin
     assert_close(torch.autograd.grad(sum(found.values()), weights), expected, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.parametrize(("warming_up", "last"), [(True, "inter"), (False, "unlearning")])
+def test_the_terms_have_the_names_that_run_folders_store(warming_up, last):
+    loss, unit = ConeSepLoss(), [normalize(each, dim=-1) for each in vectors()]
+    assert list(loss.terms(*unit, warming_up, lambda _: torch.arange(6) < 3, loss.plan)) == ["robust", "intra", last]
+
+
 def test_a_given_boundary_is_used_and_warm_up_is_over_unless_asked_for():
     given, loss = vectors(), ConeSepLoss(partition="threshold")
     terms, _ = by_naive_loops(*given, False, 0.6, partition="threshold")
