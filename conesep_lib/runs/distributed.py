@@ -112,7 +112,6 @@ def train_together(config: Config) -> None:
         else:
             with explaining_memory(config.batch_size):
                 trainer.fit()
-    dist.barrier()
 
 
 def _all_equal(value: int, device: torch.device) -> bool:
@@ -168,6 +167,7 @@ def main() -> None:
             torch.cuda.set_device(choose_device(config.device))
         dist.init_process_group("gloo" if config.device == "cpu" else "nccl", timeout=PATIENCE)
         train_together(config)
+        dist.barrier()  # for a finished run too: a process that exits straight after a reduction can abort
         dist.destroy_process_group()
     except ConeSepError as error:
         raise SystemExit(str(error)) from None
