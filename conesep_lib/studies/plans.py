@@ -192,8 +192,7 @@ class Selection:
     def trials(self, base: Config, shared_space: bool = True, task: str = "triplets") -> dict[str, list[Trial]]:
         by_study = {}
         for name in self.studies:
-            need = "a backbone with a shared space, such as siglip" * (name in NEEDS_SHARED_SPACE and not shared_space)
-            if need := "a reference image, and pairs have none" if task == "pairs" and name != "main" else need:
+            if need := _unmet_need(name, shared_space, task):
                 if self.every_study:
                     continue
                 raise ConeSepError(f"studies: {name} needs {need}.")
@@ -227,6 +226,15 @@ class Selection:
         label = f"{config.method} {config.identity.get('options', '')}".strip()
         self.own_arms[label] = {"method": config.own("method"), "options": config.options}
         return config.method
+
+
+def _unmet_need(study: str, shared_space: bool, task: str) -> str:
+    """Empty if the study can run on this data and backbone."""
+    if task == "pairs" and study != "main":
+        return "a reference image, and pairs have none"
+    if study in NEEDS_SHARED_SPACE and not shared_space:
+        return "a backbone with a shared space, such as siglip"
+    return ""
 
 
 def _known_study(name: str) -> str:
