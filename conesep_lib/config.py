@@ -11,7 +11,7 @@ from conesep_lib._support.digests import file_digest
 from conesep_lib._support.own_code import Own
 from conesep_lib._support.progress import notice
 from conesep_lib.backbones import families
-from conesep_lib.datasets import embeddings, noise_file
+from conesep_lib.datasets import noise_file
 from conesep_lib.datasets.settings import NOISES, DataSettings, Share
 from conesep_lib.errors import ConeSepError
 
@@ -26,6 +26,7 @@ METHODS = {  # the name that users give → FILE:CLASS in methods/
     "conesep_release": "conesep_release:ConeSepRelease",
     "habit": "habit:Habit",
     "infonce": "infonce:InfoNCE",
+    "infonce_early": "infonce:EarlyStoppedInfoNCE",
     "intent": "intent:Intent",
     "ncr": "ncr:NCR",
     "oracle": "oracle:Oracle",
@@ -80,7 +81,8 @@ class Config(DataSettings):
     epsilon: Positive = 0.05
     sampler: Literal["gaussian", "uniform", "laplace", "empirical"] = "gaussian"
     boundary_samples: Annotated[int, Field(ge=1, le=4096, description="a whole number from 1 to 4096")] = 4
-    partition: Literal["share", "threshold"] = "share"
+    partition: Literal["mean", "share", "threshold"] = "mean"
+    balance: bool = True
     warmup_epochs: Annotated[int, Field(ge=0, description="a whole number of 0 or more")] = 3
 
     device: Annotated[
@@ -121,7 +123,7 @@ class Config(DataSettings):
     def stored(cls, settings: dict[str, Any]) -> "Config":
         """From a run folder. Code that these settings name is remembered by name, and can never be run."""
         named = [name for name, known in _built_in().items() if _is_own(settings, name, known)]
-        return cls(**settings | {name: Own(name, str(settings[name]), None) for name in named})
+        return cls(**{"balance": False} | settings | {name: Own(name, str(settings[name]), None) for name in named})
 
     def replace(self, **changes: Any) -> "Config":
         """What `Config` gives for the settings that made this one, with some changed. A new method drops `options`."""
@@ -136,8 +138,6 @@ class Config(DataSettings):
             noisy = ~noise_file.read_record(noise.table).is_clean
             decided["sigma"] = round(float(noisy.double().mean()), 4)
             decided["noise"] = f"{noise.label}-{file_digest(noise.table)[:8]}"
-        if self.dataset == "embeddings" and self.sampler == "gaussian" and embeddings.lacks_noise(self.data_root):
-            decided["sampler"] = "empirical"
         config = self.model_copy(update=decided)
         config.model_fields_set.intersection_update(self.model_fields_set)  # so that `replace` decides them afresh
         return config

@@ -30,6 +30,8 @@ from conesep_lib.training import Trainer
 
 __all__ = ["Experiment", "prepare"]
 
+HELD_OUT_TO_STOP_EARLY = 0.2
+LEAST_ROWS_TO_STOP_EARLY = 250  # fewer would leave too few held-out rows to choose by
 DECIDES_FEATURES = (
     "dataset",
     "data_root",
@@ -65,8 +67,6 @@ class Experiment:
         if len(self.dataset.texts) > len(source.dataset.texts):
             self.features = replace(source.features, texts=source.cache.texts(self.dataset.texts))
             source.cache.release_backbone()
-        if config.sampler not in ("empirical", *self.features.noise):
-            raise ConeSepError(f"sampler: these vectors come with no {config.sampler} noise images. Use empirical.")
         self.data = TrainingSet(self.features, triplets)
         self.record: NoiseRecord = record
         widths = {"image_width": self.features.images.shape[-1], "text_width": self.features.texts.shape[-1]}
@@ -95,7 +95,30 @@ class Experiment:
 
     def trainer(self, data: TrainingSet | None = None, variant: type[Method] | None = None) -> Trainer:
         """A fresh model under this experiment's method, or a variant of it. One seed gives all the same composer."""
-        data, kind = self.data if data is None else data, variant or self.method_class
+        data = self.data if data is None else data
+        kind = variant or self.method_class
+        config = self.config
+        if kind.stops_early:
+            config = config.model_copy(update={"epochs": self._best_epoch(kind)})
+        return self._trainer(config, data, kind)
+
+    def _best_epoch(self, kind: type[Method]) -> int:
+        """Train without some of the noisy rows, and find the epoch after which those are retrieved best."""
+        if len(self.data) < LEAST_ROWS_TO_STOP_EARLY:
+            return self.config.epochs
+        held = corruption.held_out_rows(self.dataset, HELD_OUT_TO_STOP_EARLY)
+        rest = TrainingSet(self.features, self.data.triplets[~held])
+        scored = corruption.scored_on(self.dataset, self.data.triplets[held])
+        config = self.config.model_copy(update={"batch_size": min(self.config.batch_size, len(rest))})
+        trial = self._trainer(config, rest, kind)
+        scores = {}
+        while trial.epoch < config.epochs:
+            trial.train_epoch()
+            with one_thread(trial.composer.is_small):
+                scores[trial.epoch] = evaluate(trial.composer, self.features, scored).score
+        return max(reversed(scores), key=scores.__getitem__)  # a tie is no reason to stop
+
+    def _trainer(self, config: Config, data: TrainingSet, kind: type[Method]) -> Trainer:
         if kind.needs_prompts and not self.composer_class.has_prompts:
             raise ConeSepError(f"method: {kind.__name__} needs a built-in composer's prompts, which yours lacks.")
         network = own.load() if (own := self.config.own("composer")) else None
@@ -107,7 +130,7 @@ class Experiment:
             composer.set_dropout(self.config.dropout)
         composer.bf16 = uses_bf16(self.config.precision, self.features.device)
         composer.calibrate(data)
-        method = kind(self.config, data, composer)
+        method = kind(config, data, composer)
         if method.is_told_the_truth:
             method.get_buffer("clean").copy_(self.record.is_clean)
         return Trainer(composer, method)
@@ -138,8 +161,6 @@ def prepare(config: Config) -> Experiment:
         dataset = load_dataset(config)
     _check_methods(config, dataset)
     _with_noise(dataset, config)
-    if dataset.vectors and dataset.vectors.noise is None:
-        notice("The file has no array `noise` of encoded noise images, so GFQ's boundary uses the empirical sampler.")
     return Experiment(config, encode(dataset, config))
 
 

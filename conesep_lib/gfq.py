@@ -10,15 +10,13 @@ from torch import Generator, Tensor
 
 from conesep_lib.similarity import paired_cosines, widened
 
-__all__ = ["NOISE_SAMPLERS", "boundary", "fidelity", "noise_images", "partition"]
-
-NOISE_SAMPLERS = ("gaussian", "uniform", "laplace")  # the fourth, "empirical", takes real images
-RULES = ("share", "threshold")
+SAMPLERS = ("gaussian", "uniform", "laplace")  # the fourth, "empirical", takes real images
+RULES = ("mean", "share", "threshold")
 PEAK = 1 / math.sqrt(2)  # where x²(1 − x²) stops rising
 
 
-def noise_images(sampler: str, shape: tuple[int, ...], generator: Generator) -> Tensor:
-    """Stand-ins for normalised pixels, with mean 0 and variance 1."""
+def standard_noise(sampler: str, shape: tuple[int, ...], generator: Generator) -> Tensor:
+    """Draw independent numbers with mean 0 and variance 1."""
     if sampler == "gaussian":
         return torch.randn(shape, generator=generator)
     if sampler == "uniform":
@@ -26,7 +24,20 @@ def noise_images(sampler: str, shape: tuple[int, ...], generator: Generator) -> 
     if sampler == "laplace":
         first, second = torch.empty(2, *shape).exponential_(generator=generator)
         return (first - second) / math.sqrt(2)
-    raise ValueError(f"sampler must be one of {NOISE_SAMPLERS}, not {sampler!r}")
+    raise ValueError(f"sampler must be one of {SAMPLERS}, not {sampler!r}")
+
+
+def random_features(images: Tensor, count: int, sampler: str, generator: Generator) -> Tensor:
+    """Draw the features of images that do not exist: [B, (T,) F] gives [count, (T,) F].
+
+    Each feature has the mean and the standard deviation that it has over `images`. Images of pixel noise would not
+    do, because a frozen backbone maps them all to one place, and 𝔹 then lies above most real triplets.
+    """
+    features = widened(images.detach())
+    mean = features.mean(0)
+    deviation = (features - mean).square_().mean(0).sqrt_()  # on a CPU, several times as fast as `std`
+    noise = standard_noise(sampler, (count, *mean.shape), generator).to(mean.device, non_blocking=mean.is_cuda)
+    return mean.addcmul(deviation, noise).to(images.dtype)
 
 
 def boundary(queries: Tensor, targets: Tensor) -> Tensor:
@@ -51,16 +62,19 @@ def fidelity(similarity: Tensor, boundary: Tensor | float) -> Tensor:
     return squared * (1 - squared)
 
 
-def partition(fidelity: Tensor, omega: float, rule: str = "share", generator: Generator | None = None) -> Tensor:
+def partition(fidelity: Tensor, omega: float, rule: str = "mean", generator: Generator | None = None) -> Tensor:
     """Which triplets are clean: [B] gives [B] bool.
 
+    "mean" keeps those whose fidelity is at least ω times the batch's mean. If every fidelity is 0, all are kept.
     "share" calls the ⌊ωB⌋ of lowest fidelity noisy, with ties at random.
     "threshold" keeps those whose fidelity is at least ω times the batch's largest.
     """
+    if rule == "mean":
+        return fidelity >= omega * fidelity.mean()
     if rule == "threshold":
         return fidelity / fidelity.max().clamp_min(torch.finfo(fidelity.dtype).tiny) >= omega
     if rule != "share":
-        raise ValueError(f"rule must be 'share' or 'threshold', not {rule!r}")
+        raise ValueError(f"rule must be one of {RULES}, not {rule!r}")
     shuffled = torch.randperm(len(fidelity), generator=generator).to(fidelity.device, non_blocking=fidelity.is_cuda)
     lowest_first = shuffled[fidelity[shuffled].argsort(stable=True)]
     noisy = lowest_first[: math.floor(round(omega * len(fidelity), 6))]

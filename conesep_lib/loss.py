@@ -1,7 +1,10 @@
 """ConeSep's whole objective: NBL shapes the anchors during warm-up; then GFQ splits each batch, and BTU unlearns.
 
-warm-up:     L_robust + ζ L_intra + ν L_inter
-afterwards:  L_robust + ζ L_intra + κ L_ul
+warm-up:     L_robust                   + w (ζ L_intra + ν L_inter)
+afterwards:  L_robust on the clean rows + w (ζ L_intra + κ L_ul)
+
+The factor w, the batch's mean p_ii, is our addition, and the paper has w = 1. A new network has a p_ii of about 1/B,
+which makes L_robust's gradient so small that the other terms would drown it.
 """
 
 from collections.abc import Callable
@@ -22,14 +25,14 @@ class BatchVerdict(NamedTuple):
 
     similarity: Tensor  # S_ii
     fidelity: Tensor
-    clean: Tensor  # under the rule "share", ω of the rows are False however few are wrong
+    clean: Tensor
 
 
 class ConeSepLoss(nn.Module):
     """For any model and loop. It has no parameters, and the defaults are those of docs/parameters.md.
 
     For image-text pairs, set `symmetric`: L_robust then runs in both directions. One partition serves both, and only
-    the query has an anchor.
+    the query has an anchor. `balance=False` leaves out our factor w.
     """
 
     def __init__(
@@ -42,7 +45,8 @@ class ConeSepLoss(nn.Module):
         nu: float = 0.5,
         gamma: float = 0.7,
         epsilon: float = 0.05,
-        partition: str = "share",
+        partition: str = "mean",
+        balance: bool = True,
         symmetric: bool = False,
     ) -> None:
         super().__init__()
@@ -50,8 +54,16 @@ class ConeSepLoss(nn.Module):
             raise ValueError("tau and epsilon must be above 0, omega and gamma from 0 to 1, and no weight below 0")
         if partition not in gfq.RULES:
             raise ValueError(f"partition must be one of {gfq.RULES}, not {partition!r}")
-        self.tau, self.omega, self.gamma, self.epsilon, self.partition = tau, omega, gamma, epsilon, partition
-        self.kappa, self.zeta, self.nu, self.symmetric = kappa, zeta, nu, symmetric
+        self.tau = tau
+        self.omega = omega
+        self.kappa = kappa
+        self.zeta = zeta
+        self.nu = nu
+        self.gamma = gamma
+        self.epsilon = epsilon
+        self.partition = partition
+        self.balance = balance
+        self.symmetric = symmetric
 
     def forward(
         self,
@@ -82,7 +94,7 @@ class ConeSepLoss(nn.Module):
     def verdict(
         self, query: Tensor, target: Tensor, boundary: Tensor | float | None = None, also_right: Tensor | None = None
     ) -> BatchVerdict:
-        """How the loss sees each row, given the same arguments. Rows that tie in fidelity may fall otherwise there."""
+        """Say how the loss sees each row, given the same arguments. Under "share", tied rows may fall otherwise."""
         _check_shapes(query, target, query)
         with torch.autocast(query.device.type, enabled=False):
             query = _unit(widened(query))
@@ -112,20 +124,25 @@ class ConeSepLoss(nn.Module):
     ) -> dict[str, Tensor]:
         """The weighted terms, from unit vectors. `select` takes S [B, B], and says which rows are clean [B]."""
         similarity = without(cosines(query, target), also_right)  # [B, B]
-        robust = nbl.robust_loss(similarity, self.tau)
-        if self.symmetric:
-            robust = (robust + nbl.robust_loss(similarity.T, self.tau)) / 2
-        terms = {"robust": robust, "intra": self.zeta * nbl.intra_loss(paired_cosines(query, negative))}
-        if warming_up:
+        clean = None if warming_up else select(similarity.detach())
+        robust = self.robust(similarity, clean)
+        others = {"intra": self.zeta * nbl.intra_loss(paired_cosines(query, negative))}
+        if clean is None:
             to_targets = cosines(negative, target)
             if also_right is not None:  # L_inter draws an anchor to other targets, so a cosine of 1 asks for nothing
                 to_targets = to_targets.masked_fill(also_right, 1)
-            return terms | {"inter": self.nu * nbl.inter_loss(to_targets, self.tau)}
+            others["inter"] = self.nu * nbl.inter_loss(to_targets, self.tau)
+        else:
+            joint = self.joint(similarity, query, negative)
+            labels = self.labels(plan(joint, clean), clean)
+            others["unlearning"] = self.kappa * btu.unlearning_loss(joint, labels, self.tau)
+        weight = nbl.match_probability(similarity, self.tau) if self.balance else 1
+        return {"robust": robust} | {name: weight * term for name, term in others.items()}
 
-        clean = select(similarity.detach())
-        joint = self.joint(similarity, query, negative)
-        labels = self.labels(plan(joint, clean), clean)
-        return terms | {"unlearning": self.kappa * btu.unlearning_loss(joint, labels, self.tau)}
+    def robust(self, similarity: Tensor, clean: Tensor | None) -> Tensor:
+        """L_robust from S [B, B], on the `clean` rows [B], or on all of them."""
+        loss = nbl.robust_loss(similarity, self.tau, clean)
+        return (loss + nbl.robust_loss(similarity.T, self.tau, clean)) / 2 if self.symmetric else loss
 
     def joint(self, similarity: Tensor, query: Tensor, negative: Tensor) -> Tensor:
         """Z: [B, 2B]."""

@@ -30,6 +30,11 @@ def robust_by_row(similarity: Tensor, tau: float) -> Tensor:
     return log_complement.diagonal() - log_complement.sum(1)
 
 
+def match_probability(similarity: Tensor, tau: float) -> Tensor:
+    """w = mean_i p_ii, with no gradient: [B, B] gives a scalar. L_robust's gradient is proportional to p_ii."""
+    return (widened(similarity.detach()) / tau).softmax(1).diagonal().mean()
+
+
 def inter_loss(negative_to_target: Tensor, tau: float) -> Tensor:
     """L_inter = −mean_ij log sigmoid(t_ij · s(Fneg_i, Ft_j)/τ), with t_ii = −1 and t_ij = +1: [B, B]."""
     signs = torch.ones_like(negative_to_target).fill_diagonal_(-1)

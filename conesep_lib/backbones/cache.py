@@ -19,10 +19,9 @@ from conesep_lib.backbones.feature_table import FeatureTable
 from conesep_lib.backbones.shards import Compute, Location, exclusive, fetch_rows
 from conesep_lib.datasets.base import Images
 from conesep_lib.errors import ConeSepError
-from conesep_lib.gfq import NOISE_SAMPLERS
 
 FORMAT = 1
-NOISE_POOL = 128  # images for each sampler
+NOISE_POOL = 128  # images
 
 
 class FeatureCache:
@@ -73,14 +72,10 @@ class FeatureCache:
         table = self._table("overflows", [digest(text) for text in self._as_read(texts)], compute)
         return table[torch.arange(len(texts))][:, 0].bool().cpu()
 
-    def noise(self) -> dict[str, FeatureTable]:
-        """A pool of encoded noise images for each sampler."""
-
-        def pool(sampler: str) -> FeatureTable:
-            keys = [f"{sampler}-{seed}" for seed in range(NOISE_POOL)]
-            return self._table(f"{sampler} noise", keys, lambda at: encode_noise(self.checked_encoder, sampler, at))
-
-        return {sampler: pool(sampler) for sampler in NOISE_SAMPLERS}
+    def noise(self) -> FeatureTable:
+        """Return a pool of encoded images of pixel noise, from which the authors' code takes its boundary."""
+        keys = [f"gaussian-{seed}" for seed in range(NOISE_POOL)]
+        return self._table("gaussian noise", keys, lambda at: encode_noise(self.checked_encoder, at))
 
     def composer_weights(self) -> dict[str, Tensor]:
         """The composer's pretrained start, kept here so that it can be had without the backbone."""

@@ -12,7 +12,6 @@ from conesep_lib._support.devices import has_fast_bf16
 from conesep_lib._support.progress import notice
 from conesep_lib._support.threads import one_thread, side_by_side
 from conesep_lib.backbones.base import Encoder
-from conesep_lib.gfq import noise_images
 
 IMAGE_BATCH, TEXT_BATCH = 32, 128
 MOST_WORKERS = 8  # each holds a batch's activations
@@ -35,10 +34,13 @@ def as_pixels(encoder: Encoder, pictures: Sequence[Image]) -> Tensor:
     return torch.stack(pixels).to(encoder.device).permute(0, 3, 1, 2)  # channels last in memory, which is faster
 
 
-def encode_noise(encoder: Encoder, sampler: str, seeds: Sequence[int]) -> Iterator[Tensor]:
+def encode_noise(encoder: Encoder, seeds: Sequence[int]) -> Iterator[Tensor]:
+    """Encode one image of Gaussian pixels for each seed."""
+
     def draw(seeds: Sequence[int]) -> Tensor:
-        shape, generators = (3, encoder.size, encoder.size), (torch.Generator().manual_seed(seed) for seed in seeds)
-        return torch.stack([noise_images(sampler, shape, each) for each in generators]).to(encoder.device)
+        shape = (3, encoder.size, encoder.size)
+        pixels = [torch.randn(shape, generator=torch.Generator().manual_seed(seed)) for seed in seeds]
+        return torch.stack(pixels).to(encoder.device)
 
     return _encode(encoder, draw, encoder.encode_pixels, seeds, IMAGE_BATCH)
 

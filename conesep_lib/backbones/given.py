@@ -16,9 +16,9 @@ class GivenFeatures:
 
     def __init__(self, vectors: Vectors, device: torch.device) -> None:
         self._vectors, self.device = vectors, device
-        self._noise = {} if vectors.noise is None else {"gaussian": vectors.noise}
+        noise = [] if vectors.noise is None else [vectors.noise]
         self.composer_spec: dict[str, Any] = {"kind": "aligned"} if vectors.shared_space else {"kind": "combiner"}
-        self.fingerprint = self.weights_digest = digest(vectors.texts, *self._noise.values(), repr(self.composer_spec))
+        self.fingerprint = self.weights_digest = digest(vectors.texts, *noise, repr(self.composer_spec))
 
     def images(self, images: Images) -> FeatureTable:
         return FeatureTable.of(self._vectors.images, self.device)
@@ -31,8 +31,8 @@ class GivenFeatures:
     def overflows(self, texts: list[str]) -> Tensor:
         return torch.zeros(len(texts), dtype=torch.bool)
 
-    def noise(self) -> dict[str, FeatureTable]:
-        return {sampler: FeatureTable.of(rows, self.device) for sampler, rows in self._noise.items()}
+    def noise(self) -> FeatureTable | None:
+        return None if self._vectors.noise is None else FeatureTable.of(self._vectors.noise, self.device)
 
     def composer_weights(self) -> dict[str, Tensor]:
         return {}

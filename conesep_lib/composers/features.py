@@ -19,7 +19,7 @@ __all__ = ["Batch", "TrainingSet"]
 class Features:
     images: FeatureTable  # one row for each of the dataset's images
     texts: FeatureTable  # and for each of its texts
-    noise: dict[str, FeatureTable]  # encoded noise images, by sampler
+    noise: FeatureTable | None  # encoded images of pixel noise, which a user's own vectors may lack
     of_pairs: bool = False
 
     @property
@@ -41,6 +41,10 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def images(self, references: Tensor, targets: Tensor) -> tuple[Any, Tensor]:
+        """Return the references of some rows and the targets of others."""
+        return None if self.reference is None else self.reference[references], self.target[targets]
 
 
 @dataclass(frozen=True)

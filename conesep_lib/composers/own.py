@@ -54,7 +54,7 @@ class OwnComposer(Composer):
         return self._call("target", image)
 
     def _call(self, name: str, *inputs: Any) -> Tensor:
-        """Without gradients the network is in eval mode, so GFQ's few noise images never enter a BatchNorm's means."""
+        """Without gradients the network is in eval mode, so GFQ's random features never enter a BatchNorm's means."""
         self.network.train(self.training and torch.is_grad_enabled())
         try:
             vectors = getattr(self.network, name)(*inputs)

@@ -69,17 +69,27 @@ def corrupt(dataset: Dataset, noise: Noise, sigma: float, seed: int) -> tuple[Da
 
 def hold_out(dataset: Dataset, share: float, noise: Noise, sigma: float, seed: int) -> Dataset:
     """Score on a share of the training triplets, as noisy as the rest, and never on the evaluation set."""
+    held = held_out_rows(dataset, share)
+    reworded, triplets, _ = corrupt(replace(dataset, train=dataset.train[held]), noise, sigma, seed)
+    groups = None if dataset.train_groups is None else dataset.train_groups[~held]
+    return replace(scored_on(reworded, triplets), train=dataset.train[~held], train_groups=groups)
+
+
+def held_out_rows(dataset: Dataset, share: float) -> Tensor:
+    """Choose a share of the training rows, [N] bool. The rows of one group are never parted."""
     groups = torch.arange(len(dataset.train)) if dataset.train_groups is None else dataset.train_groups
     order = torch.randperm(int(groups.max()) + 1, generator=torch.Generator().manual_seed(derived_seed("holdout")))
     held = torch.isin(groups, order[: round(share * len(order))])
     if not held.any():
         raise ConeSepError(f"holdout: {share} of {len(groups)} triplets is none. Raise it.")
-    reworded, triplets, _ = corrupt(replace(dataset, train=dataset.train[held]), noise, sigma, seed)
+    return held
+
+
+def scored_on(dataset: Dataset, triplets: Tensor) -> Dataset:
+    """Return the dataset with these training rows [Q, 3] in place of its evaluation set."""
     protocol = PAIR_PROTOCOL if dataset.of_pairs else RECALL_PROTOCOL
     return replace(
-        reworded,
-        train=dataset.train[~held],
-        train_groups=None if dataset.train_groups is None else groups[~held],
+        dataset,
         evaluation=[Queries(triplets, triplets[:, [0, 2]].unique())],
         protocol=replace(protocol, note=f"on held-out training {dataset.task}, as noisy as the rest"),
         test=None,

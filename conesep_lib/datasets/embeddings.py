@@ -39,14 +39,6 @@ class _ImageVectors(Images):
         return (torch.nn.functional.normalize(self.vectors[indices], dim=1) * 127 + 128).round().to(torch.uint8)
 
 
-def lacks_noise(path: str) -> bool:
-    """False for a file that cannot be read, whose fault `read` will name."""
-    if not is_zipfile(path):
-        return False
-    with ZipFile(path) as archive:
-        return "noise.npy" not in archive.namelist()
-
-
 def read(config: DataSettings) -> RowDataset:
     path = Path(config.data_root)
     arrays = _arrays(path)

@@ -41,6 +41,7 @@ class Method(nn.Module):
     on_pairs: "type[Method] | None" = None  # trained in this one's place, where pairs need other code
     composer_settings: dict[str, Any] = {}  # added to the spec from which its composer is built
     runs_distributed = True
+    stops_early = False  # whether held-out training rows choose its number of epochs
     needs_prompts = False  # whether it reaches for `composer.prompt`, which a user's own network lacks
     is_told_the_truth = False  # a control's buffer `clean` is filled from the noise record; no method's is
 
@@ -99,7 +100,7 @@ class Method(nn.Module):
 
     @torch.no_grad()
     def boundary(self, composer: Composer, batch: Batch, samples: int) -> Tensor:
-        """𝔹 from random triplets: two noise images and a text of the batch, or three parts of the batch."""
+        """Estimate 𝔹 from random triplets, each a text of the batch between two random images."""
         texts, references, targets = self.draw(batch, samples)
         reference, target = self.random_images(batch, references, targets)
         return gfq.boundary(composer.query(reference, batch.text[texts]), composer.target(target))
@@ -109,11 +110,11 @@ class Method(nn.Module):
         return to_device(torch.randint(len(batch), (3, samples), generator=self.generator), batch.ids.device)
 
     def random_images(self, batch: Batch, references: Tensor, targets: Tensor) -> tuple[Any, Tensor]:
-        """Those of these rows if the sampler is empirical, and else as many noise images."""
+        """Return these rows' images if the sampler is empirical, and else as many sets of random features."""
         if self.config.sampler == "empirical":
-            return None if batch.reference is None else batch.reference[references], batch.target[targets]
-        pool = self.data.features.noise[self.config.sampler]
-        reference, target = pool[torch.randint(len(pool), (2 * len(targets),), generator=self.generator)].chunk(2)
+            return batch.images(references, targets)
+        drawn = gfq.random_features(batch.target, 2 * len(targets), self.config.sampler, self.generator)
+        reference, target = drawn.chunk(2)
         return None if batch.reference is None else reference, target
 
     def typical_reference(self) -> Tensor:

@@ -12,7 +12,7 @@ from conesep_lib.config import Config
 from conesep_lib.loss import ConeSepLoss
 from conesep_lib.methods.base import Method, Verdict
 
-SETTINGS = {"tau", "omega", "kappa", "zeta", "nu", "gamma", "epsilon", "partition"}
+SETTINGS = {"tau", "omega", "kappa", "zeta", "nu", "gamma", "epsilon", "partition", "balance"}
 BLIND = 0.9  # a share of the triplets at or below the boundary, where all tie
 
 
@@ -59,12 +59,7 @@ class ConeSep(Method):
     def concerns(self, verdict: Verdict) -> list[str]:
         if (tied := float(verdict.fidelity.eq(0).float().mean())) < BLIND:
             return []
-        remedy = (
-            "The model fits its triplets no better than random ones: train for more epochs, or check the data."
-            if self.config.sampler == "empirical"
-            else "Noise images look alike to this backbone, so take the boundary from real ones: -p sampler empirical"
-        )
         return [
-            f"GFQ is blind: its boundary lies above {tied:.0%} of the training triplets. Their fidelities tie at 0, so "
-            f"which are called noisy is left to chance. {remedy}"
+            f"GFQ is blind: the model fits {tied:.0%} of its training rows no better than random ones, so their "
+            "fidelities tie at 0. Train for more epochs, or check the data."
         ]

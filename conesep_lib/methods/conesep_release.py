@@ -5,12 +5,13 @@ noise images come from a pool.
 """
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import kl_div, pad
 
-from conesep_lib import btu, nbl
+from conesep_lib import btu, gfq, nbl
 from conesep_lib.composers import Composer
 from conesep_lib.composers.features import Batch
 from conesep_lib.composers.inference import inferring
@@ -66,8 +67,26 @@ def _divergence(joint: Tensor, forbidden: Tensor, hard: Tensor, gamma: float) ->
     return kl_div(joint.log_softmax(1), labels.softmax(1), reduction="batchmean")
 
 
-class ConeSepRelease(ConeSep):
+class PixelNoiseBoundary(ConeSep):
+    """ConeSep with its boundary taken from images of pixel noise, or from real ones where the data has no such."""
+
+    def random_images(self, batch: Batch, references: Tensor, targets: Tensor) -> tuple[Any, Tensor]:
+        pool = self.data.features.noise
+        if pool is None:
+            return batch.images(references, targets)
+        reference, target = pool[torch.randint(len(pool), (2 * len(targets),), generator=self.generator)].chunk(2)
+        return None if batch.reference is None else reference, target
+
+
+class ConeSepRelease(PixelNoiseBoundary):
     tasks = ("triplets",)
+
+    @property
+    def why_not_clean(self) -> str:
+        return f"omega puts {self.config.omega:.0%} of every batch here, even if no row is wrong"
+
+    def split(self, fidelity: Tensor) -> Tensor:
+        return gfq.partition(fidelity, self.config.omega, "share", self.generator)
 
     def forward(self, composer: Composer, batch: Batch) -> dict[str, Tensor]:
         config, tau = self.config, self.config.tau

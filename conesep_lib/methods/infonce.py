@@ -15,3 +15,10 @@ def infonce_by_row(similarity: Tensor, tau: float) -> Tensor:
 class InfoNCE(Method):
     def forward(self, composer: Composer, batch: Batch) -> dict[str, Tensor]:
         return {"infonce": self.each_way(infonce_by_row, self.similarity(composer, batch), self.config.tau).mean()}
+
+
+class EarlyStoppedInfoNCE(InfoNCE):
+    """InfoNCE for only as many epochs as it gains on held-out training rows, which are as noisy as the rest."""
+
+    stops_early = True
+    runs_distributed = False

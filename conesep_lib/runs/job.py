@@ -94,7 +94,8 @@ def train_into(folder: RunFolder, experiment: Experiment, trainer: Trainer, on_e
 def _train_epochs(
     folder: RunFolder, experiment: Experiment, trainer: Trainer, progress: Progress, on_epoch: OnEpoch | None
 ) -> None:
-    config, steps = experiment.config, trainer.steps_per_epoch
+    config = trainer.config  # a method that stops early has fewer epochs than the experiment
+    steps = trainer.steps_per_epoch
     if trainer.epoch == 0:
         folder.save_checkpoint(trainer.state(), progress)  # so that any interrupt leaves a model
     with progress_bar(config.epochs * steps, config.method, done=trainer.epoch * steps, unit="step") as bar:

@@ -1,13 +1,16 @@
-"""The paper's ablations that no setting can express."""
+"""ConeSep with one part changed, where no setting can express the change."""
 
 import torch
 from torch import Tensor
 
-from conesep_lib import btu
+from conesep_lib import btu, gfq
 from conesep_lib.composers import Composer
 from conesep_lib.composers.features import Batch, TrainingSet
+from conesep_lib.composers.inference import inferring
 from conesep_lib.config import Config
+from conesep_lib.loss import ConeSepLoss
 from conesep_lib.methods.conesep import ConeSep
+from conesep_lib.similarity import paired_cosines
 
 
 class NoBoundary(ConeSep):
@@ -45,3 +48,48 @@ class NoMask(ConeSep):
 class NoRobust(ConeSep):
     def forward(self, composer: Composer, batch: Batch) -> dict[str, Tensor]:
         return {name: term for name, term in super().forward(composer, batch).items() if name != "robust"}
+
+
+class AllRowsLoss(ConeSepLoss):
+    def robust(self, similarity: Tensor, clean: Tensor | None) -> Tensor:
+        return super().robust(similarity, None)
+
+
+class RobustOnAllRows(ConeSep):
+    """L_robust also runs on the rows that GFQ calls noisy."""
+
+    loss_class = AllRowsLoss
+
+
+class JudgedWithoutDropout(ConeSep):
+    """GFQ takes S_ii and 𝔹 from a second pass, with dropout off."""
+
+    def select(self, composer: Composer, batch: Batch, matching: Tensor) -> Tensor:
+        with inferring(composer):
+            steady = paired_cosines(composer.query(batch.reference, batch.text), composer.target(batch.target))
+            return super().select(composer, batch, steady)
+
+
+class JudgedOverEpochs(ConeSep):
+    """GFQ takes each row's mean fidelity over all its visits, those of the warm-up included."""
+
+    total: Tensor  # [N] the sum of a row's fidelities
+    visits: Tensor  # [N]
+
+    def __init__(self, config: Config, data: TrainingSet, composer: Composer) -> None:
+        super().__init__(config, data, composer)
+        self.register_buffer("total", torch.zeros(len(data)))
+        self.register_buffer("visits", torch.zeros(len(data)))
+
+    def forward(self, composer: Composer, batch: Batch) -> dict[str, Tensor]:
+        if self.warming_up:
+            with torch.no_grad():
+                matching = self.similarity(composer, batch).diagonal()
+            self.select(composer, batch, matching)
+        return super().forward(composer, batch)
+
+    def select(self, composer: Composer, batch: Batch, matching: Tensor) -> Tensor:
+        boundary = self.boundary(composer, batch, self.config.boundary_samples)
+        self.total[batch.ids] += gfq.fidelity(matching, boundary)
+        self.visits[batch.ids] += 1
+        return self.split(self.total[batch.ids] / self.visits[batch.ids])

@@ -64,6 +64,7 @@ class Bench:
             "clean_similarity": _mean(verdict.similarity[~wrong]) if not wrong.all() else None,
             "wrong_similarity": _mean(verdict.similarity[wrong]) if wrong.any() else None,
             "below_boundary": _mean(verdict.fidelity == 0),
+            "epochs_trained": trainer.epoch,
             "seconds": seconds,
         }
         return {name: None if value is None else round(value, 4) for name, value in measured.items()}

@@ -9,7 +9,8 @@ from conesep_lib.config import Config
 from conesep_lib.errors import ConeSepError
 from conesep_lib.methods import chosen_method, method_names
 from conesep_lib.methods.base import Method
-from conesep_lib.studies import ablations, half_blind, no_dropout, plus_ablations, why_btu
+from conesep_lib.methods.conesep_release import PixelNoiseBoundary
+from conesep_lib.studies import ablations, half_blind, no_dropout, plus_ablations
 
 SEEDS = (0, 1, 2)
 TUNING = {"seed": 100, "holdout": 0.2}  # a seed that no reported run uses
@@ -63,29 +64,21 @@ ABLATIONS: Arms = {
     "L_ul": {"kappa": 0},
     "L_robust": {"variant": ablations.NoRobust},
 }
-SWEPT: dict[str, tuple[Any, ...]] = {
-    "omega": (0, 0.2, 0.5, 0.8),
-    "kappa": (0, 0.5, 1),
-    "zeta": (0, 0.5, 1),
-    "nu": (0, 0.5, 1),
-    "gamma": (0, 0.3, 0.7, 1),
-    "boundary_samples": (1, 4, 16),
-    "sampler": ("gaussian", "uniform", "laplace", "empirical"),
+CHOICES: Arms = {
+    "conesep": {},
+    "half of each batch is noisy": {"partition": "share"},
+    "L_robust on all rows": {"variant": ablations.RobustOnAllRows},
+    "a boundary from pixel noise": {"variant": PixelNoiseBoundary},
+    "no factor w": {"balance": False},
 }
-SWEEPS: Arms = {
-    f"{name} {value} {rule}": {name: value, "partition": rule}
-    for name, values in SWEPT.items()
-    for rule in (("share", "threshold") if name in ("boundary_samples", "sampler") else ("share",))
-    for value in values
-}
-RANDOM: dict[str, Any] = {"method": "conesep_random"}
-WHY_BTU: Arms = {
-    "no L_ul": RANDOM | {"kappa": 0},
-    "hard labels": RANDOM | {"gamma": 0},
-    "flat plan": RANDOM | {"variant": why_btu.FlatPlan},
-    "unbalanced plan": RANDOM | {"variant": why_btu.UnbalancedPlan},
-    "BTU": RANDOM,
-    "no anchors": RANDOM | {"variant": why_btu.NoAnchors},
+SWEPT = {"omega": (0, 0.5, 1), "kappa": (0, 0.5, 1)}
+SWEEPS: Arms = {f"{name} {value}": {name: value} for name, values in SWEPT.items() for value in values}
+HELD_OUT: dict[str, Any] = {"holdout": TUNING["holdout"]}  # these arms are designs, so they never see evaluation data
+PARTITIONS: Arms = {
+    "conesep": HELD_OUT,
+    "without dropout": HELD_OUT | {"variant": ablations.JudgedWithoutDropout},
+    "over all epochs so far": HELD_OUT | {"variant": ablations.JudgedOverEpochs},
+    "at random": HELD_OUT | {"method": "conesep_random"},
 }
 DROPOUT: Arms = {
     "infonce, no dropout": {"method": "infonce", "variant": no_dropout.InfoNCENoDropout},
@@ -134,9 +127,10 @@ class Study(NamedTuple):
 
 STUDIES = {
     "main": Study(MAIN, NOISES),
-    "ablations": Study(ABLATIONS, (("mixed", 0.2), ("mixed", 0.8))),
-    "sweeps": Study(SWEEPS, (("mixed", 0.2),)),
-    "btu": Study(WHY_BTU, (("mixed", 0.8),)),
+    "choices": Study(CHOICES, (("mixed", 0.0), ("mixed", 0.8))),
+    "ablations": Study(ABLATIONS, (("mixed", 0.8),)),
+    "sweeps": Study(SWEEPS, (("mixed", 0.8),)),
+    "partitions": Study(PARTITIONS, (("mixed", 0.8),)),
     "dropout": Study(DROPOUT, (("mixed", 0.5),)),
     "plus": Study(PLUS_ABLATIONS, (("mixed", 0.0), ("mixed", 0.8))),
     "aligned": Study(PLUS_ALIGNED, (("mixed", 0.0), ("mixed", 0.5), ("realistic", 0.3))),
@@ -235,7 +229,7 @@ def _can_run(trial: Trial, task: str) -> bool:
 
 def _unmet_need(study: str, shared_space: bool, task: str) -> str:
     """Empty if the study can run on this data and backbone."""
-    if task == "pairs" and study != "main":
+    if task == "pairs" and study not in ("main", "choices"):
         return "a reference image, and pairs have none"
     if study in NEEDS_SHARED_SPACE and not shared_space:
         return "a backbone with a shared space, such as siglip, and its built-in composer"
