@@ -57,7 +57,7 @@ mutants: $(READY)  ## change the maths on purpose, and expect a test to fail eac
 gpu: $(READY)  ## the GPU's tests, the tour and every lesson on this machine's GPU, and then its benchmark
 	$(BIN)/pytest tests/test_gpu.py
 	runs=$$(mktemp -d) && trap 'rm -rf "$$runs"' EXIT && CONESEP_RUNS=$$runs \
-	$(BIN)/pytest --real-gpu --nbval-lax --nbval-current-env -k "not order" notebooks/*.ipynb
+	$(BIN)/pytest --real-gpu --nbval-lax --nbval-current-env notebooks/*.ipynb
 	$(BIN)/python -m benchmarks.gpu
 
 $(READY): pyproject.toml

@@ -11,10 +11,10 @@ from tempfile import TemporaryDirectory
 
 import torch
 
+from conesep_course.practice_table import marks, noisy_table, write_table
 from conesep_lib import ConeSepError, Config
 from conesep_lib.audit import audit, prepare_table
 from conesep_lib.audit.report import ranked_rows
-from conesep_lib.course.practice_table import marks, noisy_table, write_table
 from conesep_lib.datasets import load_dataset
 from conesep_lib.datasets.files import ImageFiles
 

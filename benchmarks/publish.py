@@ -10,10 +10,10 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from benchmarks import statements
-from conesep_lib.course.plots import study_plots
-from conesep_lib.course.plots.overview import method_figure
-from conesep_lib.course.plots.pictures import triplet_figure
-from conesep_lib.course.plots.style import KIND_COLOURS, as_png
+from conesep_course.plots import study_plots
+from conesep_course.plots.overview import method_figure
+from conesep_course.plots.pictures import triplet_figure
+from conesep_course.plots.style import KIND_COLOURS, as_png
 from conesep_lib.datasets import load_dataset
 from conesep_lib.datasets.settings import DataSettings
 from conesep_lib.studies.claims import SETTINGS, by_setting

@@ -4,7 +4,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from conesep_lib._support import import_times, moved
+from conesep_lib._support import import_times
 
 if TYPE_CHECKING:
     from conesep_lib.config import Config
@@ -14,14 +14,13 @@ if TYPE_CHECKING:
     from conesep_lib.methods.base import Method, Verdict
     from conesep_lib.runs import load_run, train
 
-__version__ = "0.3.0"  # it rises with each release, and run folders record it
+__version__ = "0.4.0"  # it rises with each release, and run folders record it
 __all__ = ["ConeSepError", "ConeSepLoss", "Config", "Method", "Verdict", "load_run", "prepare", "train"]
 
 _HOMES = {"ConeSepError": "errors", "ConeSepLoss": "loss", "Config": "config", "Method": "methods.base"}
 _HOMES |= {"Verdict": "methods.base", "prepare": "experiment", "load_run": "runs", "train": "runs"}
 
 import_times.install()
-moved.install()
 
 
 def __getattr__(name: str) -> Any:

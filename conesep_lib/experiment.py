@@ -89,6 +89,10 @@ class Experiment:
     def method_class(self) -> type[Method]:
         return chosen_method(self.config, self.dataset.task)
 
+    @property
+    def can_stop_early(self) -> bool:
+        return len(self.data) >= LEAST_ROWS_TO_STOP_EARLY
+
     def spec_for(self, method: type[Method]) -> dict[str, Any]:
         """From which that method's composer is built."""
         return self.composer_spec | method.composer_settings
@@ -98,14 +102,12 @@ class Experiment:
         data = self.data if data is None else data
         kind = variant or self.method_class
         config = self.config
-        if kind.stops_early:
+        if kind.stops_early and self.can_stop_early:
             config = config.model_copy(update={"epochs": self._best_epoch(kind)})
         return self._trainer(config, data, kind)
 
     def _best_epoch(self, kind: type[Method]) -> int:
         """Train without some of the noisy rows, and find the epoch after which those are retrieved best."""
-        if len(self.data) < LEAST_ROWS_TO_STOP_EARLY:
-            return self.config.epochs
         held = corruption.held_out_rows(self.dataset, HELD_OUT_TO_STOP_EARLY)
         rest = TrainingSet(self.features, self.data.triplets[~held])
         scored = corruption.scored_on(self.dataset, self.data.triplets[held])

@@ -13,7 +13,7 @@ import jupytext
 import nbformat
 from nbclient import NotebookClient
 
-from conesep_lib.course.plots.widgets import WIDGET_VIEW
+from conesep_course.plots.widgets import WIDGET_VIEW
 
 FIGURES = Path(__file__).resolve().parent
 NOTEBOOKS = FIGURES.parent / "notebooks"

@@ -43,17 +43,15 @@ import torch
 from PIL.Image import Resampling
 from torch.testing import assert_close
 
+from conesep_course import UNDER_TEST
+from conesep_course.exercises.noise import check_purity, check_recall_at, check_text_gain
+from conesep_course.plots import noise_plots, pictures
+from conesep_course.plots.style import show
 from conesep_lib import Config, evaluation, noise, prepare
 from conesep_lib.composers.features import TrainingSet
-from conesep_lib.course.exercises.noise import check_purity, check_recall_at, check_text_gain
-from conesep_lib.course.findings import finding
-from conesep_lib.course.plots import noise_plots, pictures
-from conesep_lib.course.plots.style import show
-from conesep_lib.course.stale_cells import watch_cells
 from conesep_lib.datasets import corruption, wardrobe
 from conesep_lib.methods.infonce import infonce_by_row
 
-watch_cells()  # prints the "Out of date" notes
 experiment = prepare(Config(sigma=0, method="infonce", device="cpu"))  # no noise yet: we will add our own
 dataset, features = experiment.dataset, experiment.features  # images and texts, and their vectors (section 3)
 
@@ -174,7 +172,7 @@ print({kind: int(mixed_record.of_kind(kind).sum()) for kind in noise.KINDS})
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
-with finding("The count of wrong texts falls just short of a thousand"):
+if UNDER_TEST:  # The count of wrong texts falls just short of a thousand
     assert 950 < mixed_record.of_kind("text").sum() < 1000
 
 # %% [markdown]
@@ -286,9 +284,9 @@ game.show("00_spot_the_wrong_triplet")
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
-with finding("Only a small share of the shuffled triplets work by luck"):
+if UNDER_TEST:  # Only a small share of the shuffled triplets work by luck
     assert lucky.float().mean() < 0.1
-with finding("the answer to puzzle 1"):
+if UNDER_TEST:  # the answer to puzzle 1
     assert game.answer(puzzle=1) == ("D", "text")
 
 # %% [markdown]
@@ -380,7 +378,7 @@ show(
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
-with finding("Trained on clean triplets, the model scores above 70"):
+if UNDER_TEST:  # Trained on clean triplets, the model scores above 70
     assert clean_score > 70
 
 # %% [markdown]
@@ -444,16 +442,16 @@ show(
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
-with finding("In the first few epochs, the loss of the clean triplets drops quickly"):
+if UNDER_TEST:  # In the first few epochs, the loss of the clean triplets drops quickly
     mean_loss = {kind: mixed_losses[:, mixed_record.of_kind(kind)].mean(1) for kind in noise.KINDS}
     assert all(mean_loss[kind][EARLY - 1] > mean_loss["clean"][EARLY - 1] + 0.7 for kind in noise.KINDS[1:])
-with finding("the triplets with a wrong target even have a higher loss than a blind guess"):
+if UNDER_TEST:  # the triplets with a wrong target even have a higher loss than a blind guess
     assert mean_loss["target"][EARLY - 1] > math.log(B)
-with finding("the losses of all three kinds of wrong triplet come down too"):
+if UNDER_TEST:  # the losses of all three kinds of wrong triplet come down too
     assert all(mean_loss[kind][-1] < mean_loss[kind][EARLY - 1] / 2 for kind in noise.KINDS[1:])
-with finding("the score on unseen queries improves little or not at all"):
+if UNDER_TEST:  # the score on unseen queries improves little or not at all
     assert scores[-1] < scores[9] + 5
-with finding("more than 20 points below the model that was trained on clean triplets"):
+if UNDER_TEST:  # more than 20 points below the model that was trained on clean triplets
     assert scores[-1] < clean_score - 20
 
 # %% [markdown]
@@ -529,11 +527,11 @@ early = {kind: curve[EARLY - 1] for kind, curve in aurocs.items()}
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
-with finding("the loss finds the wrong targets almost perfectly"):
+if UNDER_TEST:  # the loss finds the wrong targets almost perfectly
     assert early["target"] > 0.93
-with finding("every AUROC has fallen from its peak"):
+if UNDER_TEST:  # every AUROC has fallen from its peak
     assert all(curve[-1] < max(curve) - 0.02 for curve in aurocs.values())
-with finding("these two kinds have smaller losses and are harder to find"):
+if UNDER_TEST:  # these two kinds have smaller losses and are harder to find
     assert all(0.75 < early[kind] < early["target"] - 0.06 for kind in ("reference", "text"))
 
 # %% [markdown]
@@ -577,7 +575,7 @@ show(
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
-with finding("it is well below the AUROC for the wrong texts of mixed noise"):
+if UNDER_TEST:  # it is well below the AUROC for the wrong texts of mixed noise
     assert hard_aurocs[EARLY - 1] < early["text"] - 0.08 and max(hard_aurocs) < 0.8
 
 # %% [markdown]
@@ -637,11 +635,11 @@ show(
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
-with finding("Without its text, a clean triplet has a much higher loss"):
+if UNDER_TEST:  # Without its text, a clean triplet has a much higher loss
     assert gain[hard_record.is_clean].mean() > 1.5
-with finding("The loss of a hard-noise triplet hardly changes"):
+if UNDER_TEST:  # The loss of a hard-noise triplet hardly changes
     assert abs(gain[~hard_record.is_clean].mean()) < 0.6
-with finding("stays far below the loss of a blind guess"):
+if UNDER_TEST:  # stays far below the loss of a blind guess
     assert blanked[~hard_record.is_clean].mean() < math.log(B) / 2
 
 # %% [markdown]
@@ -678,9 +676,9 @@ print(f"  AUROC of the gain, for the kind of noise that it finds least well: {bl
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
-with finding("the gain separates clean from wrong triplets much better than the loss does"):
+if UNDER_TEST:  # the gain separates clean from wrong triplets much better than the loss does
     assert by_gain > by_loss + 0.1
-with finding("the gain is worse than a coin toss for one of the three kinds"):
+if UNDER_TEST:  # the gain is worse than a coin toss for one of the three kinds
     assert blind_spot < 0.5
 
 # %% [markdown]

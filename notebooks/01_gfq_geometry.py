@@ -65,16 +65,15 @@ from torch.distributions import Normal
 from torch.nn.functional import normalize
 from torch.testing import assert_close
 
+from conesep_course import UNDER_TEST
+from conesep_course.exercises.gfq import check_best_purity, check_exact_boundary, check_threshold_cut
+from conesep_course.plots import gfq_plots as plots
+from conesep_course.plots.overview import method_figure
+from conesep_course.plots.pictures import triplet_figure
+from conesep_course.plots.style import KIND_COLOURS, show
+from conesep_course.plots.widgets import explore
 from conesep_lib import Config, gfq, prepare
 from conesep_lib.composers.inference import embed_images, embed_queries
-from conesep_lib.course.exercises.gfq import check_best_purity, check_exact_boundary, check_threshold_cut
-from conesep_lib.course.findings import finding
-from conesep_lib.course.plots import gfq_plots as plots
-from conesep_lib.course.plots.overview import method_figure
-from conesep_lib.course.plots.pictures import triplet_figure
-from conesep_lib.course.plots.style import KIND_COLOURS, show
-from conesep_lib.course.plots.widgets import explore
-from conesep_lib.course.stale_cells import watch_cells
 from conesep_lib.methods.infonce import infonce_by_row
 from conesep_lib.methods.small_loss import low_loss_probability
 from conesep_lib.noise import KINDS
@@ -84,7 +83,6 @@ def seeded(seed=0):  # each use starts afresh, so a cell gives the same result w
     return torch.Generator().manual_seed(seed)
 
 
-watch_cells()  # prints the "Out of date" notes
 show(method_figure("GFQ"), "01_overview")
 
 # %% [markdown]
@@ -154,11 +152,11 @@ show(
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
-with finding("two unrelated garments have a cosine near 0.8"):
+if UNDER_TEST:  # two unrelated garments have a cosine near 0.8
     assert image_cosines["as they are"].mean() > 0.6
-with finding("none of their coordinates is negative"):
+if UNDER_TEST:  # none of their coordinates is negative
     assert images.min() >= 0
-with finding("the cosines average about 0 again"):
+if UNDER_TEST:  # the cosines average about 0 again
     assert abs(image_cosines["mean subtracted"].mean()) < 0.1
 
 # %% [markdown]
@@ -421,9 +419,9 @@ show(
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
-with finding("unrelated queries resemble each other, and so do unrelated targets"):
+if UNDER_TEST:  # unrelated queries resemble each other, and so do unrelated targets
     assert learned["two queries"].mean() > 0.15 and learned["two targets"].mean() > 0.15
-with finding("the chance level lies well below zero"):
+if UNDER_TEST:  # the chance level lies well below zero
     assert learned["a query and a target"].mean() < -0.15
 
 # %% [markdown]
@@ -523,23 +521,23 @@ show(
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
-with finding("four samples have half the standard deviation of one"):
+if UNDER_TEST:  # four samples have half the standard deviation of one
     assert 1.6 < study["spread"]["gaussian", 1] / study["spread"]["gaussian", 4] < 2.5
-with finding("The three kinds of noise image give nearly the same boundary"):
+if UNDER_TEST:  # The three kinds of noise image give nearly the same boundary
     assert all(abs(study["boundary"][sampler, 4] - level) < 0.05 for sampler in gfq.NOISE_SAMPLERS)
-with finding("The empirical boundary varies somewhat more"):
+if UNDER_TEST:  # The empirical boundary varies somewhat more
     assert study["spread"]["empirical"].mean() > study["spread"]["gaussian"].mean()
-with finding("only the empirical boundary measures the chance level"):
+if UNDER_TEST:  # only the empirical boundary measures the chance level
     assert abs(study["boundary"]["empirical", 4] - Fc.mean(0) @ Ft.mean(0)) < 0.04
-with finding("Noise images give a higher boundary"):
+if UNDER_TEST:  # Noise images give a higher boundary
     assert level > study["boundary"]["empirical", 4] + 0.05
-with finding("Under the share rule, neither the sampler nor the number of samples makes a difference"):
+if UNDER_TEST:  # Under the share rule, neither the sampler nor the number of samples makes a difference
     assert study["share purity"].max() - study["share purity"].min() < 0.03
-with finding("the higher boundary of the noise images gives more purity and less retention"):
+if UNDER_TEST:  # the higher boundary of the noise images gives more purity and less retention
     gaussian, empirical = study.loc["gaussian", 4], study.loc["empirical", 4]
     assert gaussian["threshold purity"] > empirical["threshold purity"] + 0.015
     assert gaussian["threshold retention"] < empirical["threshold retention"] - 0.03
-with finding("also raises the purity a little"):
+if UNDER_TEST:  # also raises the purity a little
     assert study["threshold purity"][:, 64].mean() > study["threshold purity"][:, 1].mean()
 
 # %% [markdown]
@@ -583,12 +581,12 @@ show(
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
-with finding("Most triplets lie below this diagonal"):
+if UNDER_TEST:  # Most triplets lie below this diagonal
     masks = {name: experiment.record.of_kind(name) for name in KINDS[1:]}
     assert all((similarity < original)[mask].float().mean() > 0.75 for mask in masks.values())
-with finding("Most triplets with a wrong target do land there"):
+if UNDER_TEST:  # Most triplets with a wrong target do land there
     assert (similarity[masks["target"]] > level).float().mean() < 0.35
-with finding("most of these triplets stay above the boundary"):
+if UNDER_TEST:  # most of these triplets stay above the boundary
     assert all((similarity[masks[name]] > level).float().mean() > 0.5 for name in ("reference", "text"))
 
 # %% [markdown]
@@ -748,18 +746,18 @@ show(
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
-with finding("GFQ's share rule and the small-loss mixture are within a few points of each other"):
+if UNDER_TEST:  # GFQ's share rule and the small-loss mixture are within a few points of each other
     lead = pure.loc["GFQ, share"] - pure.loc["small-loss mixture"]
     assert abs(lead["mixed"]) < 0.06 and (pure > 0.6).all(axis=None)
-with finding("Hard noise lowers the purity of both methods"):
+if UNDER_TEST:  # Hard noise lowers the purity of both methods
     assert (pure["hard"] < pure["mixed"] - 0.04)[["GFQ, share", "small-loss mixture"]].all()
-with finding("GFQ's set is now the purer one"):
+if UNDER_TEST:  # GFQ's set is now the purer one
     assert lead["hard"] > 0.04
-with finding("The threshold rule is purer still"):
+if UNDER_TEST:  # The threshold rule is purer still
     assert pure["hard"].idxmax() == "GFQ, threshold" and retained["hard"]["GFQ, threshold"] < 0.7
-with finding("The mixture keeps nearly every clean triplet"):
+if UNDER_TEST:  # The mixture keeps nearly every clean triplet
     assert (retained.loc["small-loss mixture"] > 0.9).all()
-with finding("its purity comes close to GFQ's"):
+if UNDER_TEST:  # its purity comes close to GFQ's
     lead_at_equal_size = pure.loc["GFQ, share"] - pure.loc["lowest-loss half"]
     assert (lead_at_equal_size.abs() < 0.06).all() and lead_at_equal_size["hard"] < lead["hard"] - 0.03
 
@@ -807,9 +805,9 @@ show(
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
-with finding("GFQ keeps more than a tenth of the wrong triplets"):
+if UNDER_TEST:  # GFQ keeps more than a tenth of the wrong triplets
     assert survivors.sum() > 0.1 * (~truth["hard"]).sum()
-with finding("these six have a higher similarity than most clean triplets"):
+if UNDER_TEST:  # these six have a higher similarity than most clean triplets
     assert hard_similarity[worst].min() > hard_similarity[truth["hard"]].median()
 
 # %% [markdown]
@@ -850,7 +848,7 @@ print(f"Purity with rescaled fidelity: {purity(rescaled):.3f} ({purity(rescaled)
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
-with finding("loses some purity"):
+if UNDER_TEST:  # loses some purity
     assert 0.65 < purity(rescaled) < pure["mixed"]["GFQ, share"]
 
 # %% [markdown]
@@ -896,16 +894,16 @@ show(
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
-with finding("After one epoch, the Gaussian boundary lies above most of the clean triplets"):
+if UNDER_TEST:  # After one epoch, the Gaussian boundary lies above most of the clean triplets
     assert early["gaussian silenced"] > 0.6 and early["empirical silenced"] < 0.35
-with finding("the purity is little above the 0.5 of a random choice"):
+if UNDER_TEST:  # the purity is little above the 0.5 of a random choice
     assert early["gaussian purity"] < 0.58
-with finding("With the empirical boundary, the very same similarities give a purer set"):
+if UNDER_TEST:  # With the empirical boundary, the very same similarities give a purer set
     assert early["empirical purity"] > early["gaussian purity"] + 0.03
-with finding("both boundaries lie below nearly all of the clean triplets"):
+if UNDER_TEST:  # both boundaries lie below nearly all of the clean triplets
     assert (warmed_up["gaussian silenced"] < 0.15).all()
     assert (history["gaussian boundary"] > history["empirical boundary"]).all()
-with finding("the two samplers give the same purity"):
+if UNDER_TEST:  # the two samplers give the same purity
     assert ((warmed_up["gaussian purity"] - warmed_up["empirical purity"]).abs() < 0.02).all()
 
 # %% [markdown]
@@ -952,13 +950,13 @@ print(levels.rename_axis(columns="reference, target").round(2) + 0.0)
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
-with finding("the features of any two noise images are almost identical"):
+if UNDER_TEST:  # the features of any two noise images are almost identical
     assert alike > 0.95
-with finding("Two different noise images score about the same as one noise image used twice"):
+if UNDER_TEST:  # Two different noise images score about the same as one noise image used twice
     assert ((levels.loc["noise, other noise"] - levels.loc["noise, the same noise"]).abs() < 0.06).all()
-with finding("which is more than most clean triplets score"):
+if UNDER_TEST:  # which is more than most clean triplets score
     assert levels["after one epoch"]["garment, the same garment"] > early["clean upper quartile"] - 0.02
-with finding("When the two images really look different, the similarity drops"):
+if UNDER_TEST:  # When the two images really look different, the similarity drops
     different = levels.loc[["noise, garment", "garment, other garment"]].max()
     assert (levels.loc["noise, other noise"] > different + 0.03).all()
 

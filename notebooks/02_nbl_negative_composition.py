@@ -62,17 +62,15 @@ import torch
 from torch.nn.functional import cosine_similarity, logsigmoid
 from torch.testing import assert_close
 
+from conesep_course import UNDER_TEST
+from conesep_course.exercises.nbl import check_balanced_inter_loss, check_batch_band, check_robust_gradient
+from conesep_course.plots import nbl_plots
+from conesep_course.plots.overview import method_figure
+from conesep_course.plots.style import show
+from conesep_course.plots.widgets import explore
 from conesep_lib import Config, nbl, prepare
-from conesep_lib.course.exercises.nbl import check_balanced_inter_loss, check_batch_band, check_robust_gradient
-from conesep_lib.course.findings import finding
-from conesep_lib.course.plots import nbl_plots
-from conesep_lib.course.plots.overview import method_figure
-from conesep_lib.course.plots.style import show
-from conesep_lib.course.plots.widgets import explore
-from conesep_lib.course.stale_cells import watch_cells
 from conesep_lib.datasets import wardrobe
 
-watch_cells()  # prints the "Out of date" notes
 show(method_figure("NBL"), "02_overview")
 
 # %% tags=["nbval-ignore-output"]
@@ -206,11 +204,11 @@ show(nbl_plots.pull_figure(p_ii, in_theory, measured, kind, short_setting), "02_
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
-with finding("InfoNCE pulls harder on wrong triplets than on clean ones"):
+if UNDER_TEST:  # InfoNCE pulls harder on wrong triplets than on clean ones
     assert wasted["InfoNCE"] > 1.15 * wrong.float().mean()
-with finding("The robust loss does the reverse"):
+if UNDER_TEST:  # The robust loss does the reverse
     assert wasted["L_robust"] < 0.6 * wrong.float().mean()
-with finding("gets several times the pull of a triplet with a wrong target"):
+if UNDER_TEST:  # gets several times the pull of a triplet with a wrong target
     assert all(measured["L_robust"][kind == k].mean() > 2 * measured["L_robust"][kind == 3].mean() for k in (1, 2))
 
 # %% [markdown]
@@ -270,9 +268,9 @@ show(nbl_plots.guess_figure(outcomes, short_setting), "02_guessed_labels")
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
-with finding("In both cases, only a minority of the guesses fit the query"):
+if UNDER_TEST:  # In both cases, only a minority of the guesses fit the query
     assert all(outcome["fits the query"] < 0.3 for outcome in outcomes.values())
-with finding("a sizeable minority of the guesses pick the same wrong target again"):
+if UNDER_TEST:  # a sizeable minority of the guesses pick the same wrong target again
     easy_repeats, hard_repeats = (outcome["the same wrong target"] for outcome in outcomes.values())
     assert easy_repeats < 0.04 and hard_repeats > 0.1
 
@@ -418,18 +416,18 @@ show(nbl_plots.ablation_figure(runs, short_setting), "02_alone_and_together")
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
-with finding("the anchor is nearly a copy of the query"):
+if UNDER_TEST:  # the anchor is nearly a copy of the query
     neither, intra, inter, both = ({name: values.mean() for name, values in run.items()} for run in runs.values())
     assert neither["query"] > 0.6
-with finding("the anchor is at a right angle to the query, but it is far from most targets"):
+if UNDER_TEST:  # the anchor is at a right angle to the query, but it is far from most targets
     assert abs(intra["query"]) < 0.15 and max(neither["other"], intra["other"]) < 0.2
-with finding("the anchor moves close to all the targets, but it is not at a right angle to the query"):
+if UNDER_TEST:  # the anchor moves close to all the targets, but it is not at a right angle to the query
     assert inter["other"] > 0.2 and inter["query"] > 0.2
-with finding("the anchor is at a right angle to the query and also close to the targets"):
+if UNDER_TEST:  # the anchor is at a right angle to the query and also close to the targets
     assert abs(both["query"]) < 0.15 and both["other"] > 0.2
-with finding("the blue histogram is still on the right"):
+if UNDER_TEST:  # the blue histogram is still on the right
     assert inter["own"] > inter["other"] and both["own"] > both["other"]
-with finding("scores more than 5 points below the model with neither"):
+if UNDER_TEST:  # scores more than 5 points below the model with neither
     assert scores["both"] < scores["neither"] - 5
 
 # %% [markdown]
@@ -496,12 +494,12 @@ show(nbl_plots.cosine_figure(stages, setting), "02_orthogonality")
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
-with finding("the cosines form a single peak near 0"):
+if UNDER_TEST:  # the cosines form a single peak near 0
     early, late = (plain.mean() for plain, _ in stages.values())
     assert abs(early) < 0.2
-with finding("the peak has moved a little to the right"):
+if UNDER_TEST:  # the peak has moved a little to the right
     assert early + 0.08 < late < 0.3
-with finding("the query and its anchor point in much the same direction"):
+if UNDER_TEST:  # the query and its anchor point in much the same direction
     assert all(centred.mean() > 0.6 for _, centred in stages.values())
 
 # %% [markdown]
@@ -592,13 +590,13 @@ show(nbl_plots.claim_figure(history, chance, warmup, setting), "02_keeps_and_def
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
-with finding("the anchor keeps the attributes that the text does not name, far more often than random images do"):
+if UNDER_TEST:  # the anchor keeps the attributes that the text does not name, far more often than random images do
     assert anchor["keeps"] > 0.65 > 3 * chance["keeps"]
-with finding("it obeys the text a little less often than the query does"):
+if UNDER_TEST:  # it obeys the text a little less often than the query does
     assert anchor["obeys"] < query["obeys"] and anchor["stays"] > query["stays"]
-with finding("most of the time the anchor obeys the text"):
+if UNDER_TEST:  # most of the time the anchor obeys the text
     assert anchor["obeys"] > 0.5 > anchor["stays"]
-with finding("the anchor learns to obey the text at the same time as the query does"):
+if UNDER_TEST:  # the anchor learns to obey the text at the same time as the query does
     assert all(history[epoch]["Fneg"]["obeys"] > chance["obeys"] + 0.1 for epoch in history if epoch >= warmup)
 
 # %% [markdown]

@@ -48,17 +48,15 @@ import ipywidgets
 import torch
 from torch.testing import assert_close
 
+from conesep_course import UNDER_TEST
+from conesep_course.exercises.sinkhorn import check_marginal_error, check_relaxed_plan, check_weighted_plan
+from conesep_course.plots import transport_plots as plots
+from conesep_course.plots.overview import method_figure
+from conesep_course.plots.style import show
+from conesep_course.plots.widgets import explore
 from conesep_lib import Config, btu, prepare
-from conesep_lib.course.exercises.sinkhorn import check_marginal_error, check_relaxed_plan, check_weighted_plan
-from conesep_lib.course.findings import finding
-from conesep_lib.course.plots import transport_plots as plots
-from conesep_lib.course.plots.overview import method_figure
-from conesep_lib.course.plots.style import show
-from conesep_lib.course.plots.widgets import explore
-from conesep_lib.course.stale_cells import watch_cells
 from conesep_lib.sinkhorn import sinkhorn
 
-watch_cells()  # prints the "Out of date" notes
 show(method_figure("BTU"), "03_overview")
 
 # %% [markdown]
@@ -314,10 +312,10 @@ show(plots.scaling_steps(stages), "03_scaling")
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
-with finding("Scaling the columns disturbs the row sums"):
+if UNDER_TEST:  # Scaling the columns disturbs the row sums
     row_errors = [(stage.sum(1) - 0.5).abs().sum() for stage in stages.values()]
     assert row_errors[1] < 1e-6 and row_errors[2] > 0.1
-with finding("after ten iterations all four sums are correct"):
+if UNDER_TEST:  # after ten iterations all four sums are correct
     assert row_errors[3] < 1e-5
 
 # %% [markdown]
@@ -349,7 +347,7 @@ print(
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
-with finding("The whole plan is NaN"):
+if UNDER_TEST:  # The whole plan is NaN
     assert zeros.all(0).any() and sharp_plan.isnan().all()
 
 # %% [markdown]
@@ -409,9 +407,9 @@ show(plots.underflow(epsilons, underflowed, on_kernel, in_logs), "03_underflow")
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
-with finding("The kernel solver tolerates some zeros, and then fails"):
+if UNDER_TEST:  # The kernel solver tolerates some zeros, and then fails
     assert survived[:7].all() and not survived[-3:].any()
-with finding("The log-domain solver works for every"):
+if UNDER_TEST:  # The log-domain solver works for every
     assert in_logs.isfinite().all()
 
 # %% [markdown]
@@ -520,7 +518,7 @@ show(plots.masked_cost(small_cost, small_forbidden, clean[few], setting), "03_ma
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
-with finding("a query's own anchor tends to be cheaper than the other anchors"):
+if UNDER_TEST:  # a query's own anchor tends to be cheaper than the other anchors
     assert real_cost[:, B:].diagonal().mean() < real_cost[:, B:].mean() - 0.1
 
 # %% [markdown]
@@ -576,12 +574,12 @@ show(plots.convergence(first_batch, list(histories), needed, setting), "03_itera
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
-with finding("every batch reaches an error below 1% within 20 iterations"):
+if UNDER_TEST:  # every batch reaches an error below 1% within 20 iterations
     assert all(errors[-1] < 1e-3 for runs in histories.values() for errors in runs)  # all converged
     assert needed[0.01][:3].max() <= 20  # ε of 0.05 or more
-with finding("is within 1% of the fully converged plan"):
+if UNDER_TEST:  # is within 1% of the fully converged plan
     assert (plan - sinkhorn(real_cost, 0.05, forbidden).plan).abs().sum() < 0.01
-with finding("no batch reaches an error of 1% in 20 iterations"):
+if UNDER_TEST:  # no batch reaches an error of 1% in 20 iterations
     assert needed[0.01][-2:].min() > 20  # ε of 0.01 or less
 
 # %% [markdown]
@@ -695,14 +693,14 @@ show(plots.mass(shares, noisy_shares, on_anchors, setting), "03_mass")
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
-with finding("the busiest destination receives more than twice an even share"):
+if UNDER_TEST:  # the busiest destination receives more than twice an even share
     assert busiest["softmax"] > 2 and abs(busiest["transport"] - 1) < 1e-3
-with finding("a clean query still favours its own target, and a noisy query still favours its own anchor"):
+if UNDER_TEST:  # a clean query still favours its own target, and a noisy query still favours its own anchor
     assert shares["clean, transport"][0] > 0.1 and shares["noisy, transport"][2] > 0.1  # an even spread gives 1/256
-with finding("clean queries have to send a good part of their mass to the anchors of other triplets"):
+if UNDER_TEST:  # clean queries have to send a good part of their mass to the anchors of other triplets
     assert shares["clean, transport"][3] > max(0.15, shares["clean, softmax"][3])
     assert shares["noisy, transport"][3] > shares["noisy, softmax"][3]
-with finding("the softmax sends more mass to the anchors when more of the batch is called noisy"):
+if UNDER_TEST:  # the softmax sends more mass to the anchors when more of the batch is called noisy
     assert on_anchors["softmax"][-1] > on_anchors["softmax"][0] + 0.1
 
 # %% [markdown]

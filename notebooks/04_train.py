@@ -39,17 +39,16 @@ import torch
 from IPython.display import display
 from torch.testing import assert_close
 
+from conesep_course import UNDER_TEST, report
+from conesep_course.exercises.btu import check_label_marginal_plan, check_purity, check_unlearning_gradient
+from conesep_course.links import show_links
+from conesep_course.parameters import read_config
+from conesep_course.plots import btu_plots, run_plots
+from conesep_course.plots.overview import method_figure
+from conesep_course.plots.style import show
+from conesep_course.plots.widgets import explore
 from conesep_lib import Config, btu, nbl, prepare, train
 from conesep_lib.composers.inference import embed_images, embed_queries, inferring
-from conesep_lib.course import report
-from conesep_lib.course.exercises.btu import check_label_marginal_plan, check_purity, check_unlearning_gradient
-from conesep_lib.course.findings import finding
-from conesep_lib.course.links import show_links
-from conesep_lib.course.parameters import read_config
-from conesep_lib.course.plots import btu_plots, run_plots
-from conesep_lib.course.plots.overview import method_figure
-from conesep_lib.course.plots.style import show
-from conesep_lib.course.plots.widgets import explore
 from conesep_lib.evaluation.ranking import target_ranks
 from conesep_lib.methods.conesep_one_column import OneColumnLoss
 from conesep_lib.runs import train_comparison
@@ -726,15 +725,15 @@ report.say({"The experiment on unlearning": f"{backlash}."})
 # Checks on the findings
 if demonstrated:
     ascent, btu_end = curves["gradient ascent"], curves["BTU"][-1]  # the last axis holds wrong, near and far
-    with finding("Gradient ascent does erase the wrong triplets, but it erases the clean triplets too"):
+    if UNDER_TEST:  # Gradient ascent does erase the wrong triplets, but it erases the clean triplets too
         assert ascent[-1].max() < 0.6 and scores["gradient ascent"] + 15 < scores["no unlearning"]
-    with finding("BTU keeps nearly all the clean triplets"):
+    if UNDER_TEST:  # BTU keeps nearly all the clean triplets
         assert btu_end[1:].min() > 0.95
-    with finding("The clean triplets far from any wrong triplet are forgotten too"):
+    if UNDER_TEST:  # The clean triplets far from any wrong triplet are forgotten too
         assert ascent[-1, 2] < 0.6
-    with finding("the first ten steps of gradient ascent forget some wrong triplets at little cost"):
+    if UNDER_TEST:  # the first ten steps of gradient ascent forget some wrong triplets at little cost
         assert ascent[1, 0] < 0.9 and ascent[1, 1] > 0.9
-    with finding("the model still remembers most of the wrong triplets"):
+    if UNDER_TEST:  # the model still remembers most of the wrong triplets
         assert btu_end[0] > 0.6
 
 # %% [markdown]

@@ -60,14 +60,14 @@ from IPython.display import Markdown, display
 from scipy import stats
 from torch.testing import assert_close
 
+from conesep_course import UNDER_TEST
+from conesep_course.exercises.studies import check_optimism, check_seeds_needed, check_standard_errors
+from conesep_course.links import show_links
+from conesep_course.parameters import read_parameters
+from conesep_course.plots import study_plots as plots
+from conesep_course.plots.style import show
+from conesep_course.plots.widgets import explore
 from conesep_lib import Config, prepare
-from conesep_lib.course.exercises.studies import check_optimism, check_seeds_needed, check_standard_errors
-from conesep_lib.course.findings import finding
-from conesep_lib.course.links import show_links
-from conesep_lib.course.parameters import read_parameters
-from conesep_lib.course.plots import study_plots as plots
-from conesep_lib.course.plots.style import show
-from conesep_lib.course.plots.widgets import explore
 from conesep_lib.studies import plans, results_folder
 from conesep_lib.studies.claims import by_setting, claims, side_by_side
 from conesep_lib.studies.comparing import by_seed, gap, markdown, noise_name, rows, summary
@@ -632,7 +632,7 @@ if not redoing:
 # %% tags=["nbval-ignore-output"]
 cost = pd.DataFrame({name: costs(experiment.replace(method=name)) for name in ["infonce", *compared]}).T
 print(cost.round(2).astype({"parameters trained": int}).to_string())
-with finding("a query takes the same arithmetic under all three methods"):
+if UNDER_TEST:  # a query takes the same arithmetic under all three methods
     assert cost["MFLOPs a query"].nunique() == 1
 
 # %% [markdown]

@@ -77,7 +77,7 @@ device = "auto"  # auto, cpu, mps, cuda or cuda:N
 retrain = False  # train the search model again though run_dir holds it
 
 # %%
-from conesep_lib.course.parameters import read_parameters
+from conesep_course.parameters import read_parameters
 
 of_models = ["data_root", "encoding", "columns", "backbone", "run_dir", "missing_images", "folds", "method", "seed"]
 of_models += ["epochs", "batch_size", "learning_rate", "device", "retrain"]
@@ -88,6 +88,14 @@ practice = data_root == ""
 import torch
 from torch.testing import assert_close
 
+from conesep_course import UNDER_TEST
+from conesep_course.exercises.audit import check_assign_folds, check_noise_shares, check_precision_at
+from conesep_course.links import show_links
+from conesep_course.plots import audit_plots as plots
+from conesep_course.plots.pictures import triplet_figure
+from conesep_course.plots.review_widgets import ReviewWidget, search_box
+from conesep_course.plots.style import show
+from conesep_course.practice_table import marks, review_by_answer_key, write_wardrobe_table
 from conesep_lib import train
 from conesep_lib.audit import (
     Review,
@@ -105,14 +113,6 @@ from conesep_lib.audit import (
 from conesep_lib.audit.planting import MISTAKES
 from conesep_lib.audit.proof import like_for_like
 from conesep_lib.composers.inference import embed_images, embed_queries
-from conesep_lib.course.exercises.audit import check_assign_folds, check_noise_shares, check_precision_at
-from conesep_lib.course.findings import finding
-from conesep_lib.course.links import show_links
-from conesep_lib.course.plots import audit_plots as plots
-from conesep_lib.course.plots.pictures import triplet_figure
-from conesep_lib.course.plots.review_widgets import ReviewWidget, search_box
-from conesep_lib.course.plots.style import show
-from conesep_lib.course.practice_table import marks, review_by_answer_key, write_wardrobe_table
 from conesep_lib.evaluation import auroc
 from conesep_lib.similarity import cosines, paired_cosines
 
@@ -400,9 +400,8 @@ show(plots.worst_rows_figure(result), "06_worst")
 if grouping := group_by or ("captioner" if practice else ""):
     print(by_column(result, grouping).head(10).to_string(), end="\n\n")
 print(by_picture(result).head(5).to_string())
-if practice:
-    with finding("the summary puts captioner C first"):
-        assert by_column(result, "captioner").index[0] == "C"
+if practice and UNDER_TEST:  # the summary puts captioner C first
+    assert by_column(result, "captioner").index[0] == "C"
 
 # %% [markdown]
 # In the practice table, the column `captioner` names three imaginary captioning models, and we gave all the texts that
@@ -490,9 +489,8 @@ d = blended.mean(1).log()  # [N]
 assert_close(blended.log().float(), result.evidence[:, 1:], atol=1e-3, rtol=1e-3)
 assert_close(d.float(), result.doubt, atol=1e-3, rtol=1e-3)
 print(f"Random swaps are f = {f:.0%} of the mistakes, so the direct opinion has weight w = {w:.3f}.")
-if practice:
-    with finding("the direct opinion gets almost no weight"):
-        assert w < 0.1
+if practice and UNDER_TEST:  # the direct opinion gets almost no weight
+    assert w < 0.1
 
 # %% [markdown]
 # Our `d` equals the column `doubt` of `audit.csv`. We put no random swaps into the practice table, so there the direct
@@ -582,10 +580,9 @@ if practice and not any(review.decisions):
     review_by_answer_key(reviewed, result, result.stop_after or 100)
 comparison = compare(experiment, write_cleaned(reviewed, cleaned), seeds) if any(reviewed.decisions) else None
 print(comparison or "Nothing is decided yet. Review some rows above, and run this cell again.")
-if reviewed is not review:
-    with finding("the mean score is a little higher after cleaning"):
-        means = comparison.runs.query("model != 'untrained'").groupby("table")["score"].mean()
-        assert 0 < means["after"] - means["before"] < 5
+if reviewed is not review and UNDER_TEST:  # the mean score is a little higher after cleaning
+    means = comparison.runs.query("model != 'untrained'").groupby("table")["score"].mean()
+    assert 0 < means["after"] - means["before"] < 5
 
 # %% [markdown]
 # The line that begins "Wrote" counts the decisions of each kind. Here `text` and `target` count the rows that got a
@@ -666,14 +663,14 @@ if practice:
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks of the sentences below
 if practice:
-    with finding("Nearly all of the hundred most doubtful rows are wrong"):
+    if UNDER_TEST:  # Nearly all of the hundred most doubtful rows are wrong
         assert (ranked["planted"].head(100) != "clean").sum() >= 85
     blatant, subtle = marked.loc[["reversed", "vague_text"]], marked.loc[["wrong_word", "near_target"]]
-    with finding("are found early, and with a higher AUROC than the simple doubt gives"):
+    if UNDER_TEST:  # are found early, and with a higher AUROC than the simple doubt gives
         assert (blatant["AUROC"] > 0.87).all() and (blatant["AUROC"] > blatant["simple doubt"]).all()
-    with finding("are much harder to find"):
+    if UNDER_TEST:  # are much harder to find
         assert subtle["AUROC"].between(0.55, blatant["AUROC"].min() - 0.05).all()
-    with finding("For those two kinds the extra clues add nothing"):
+    if UNDER_TEST:  # For those two kinds the extra clues add nothing
         assert (subtle["AUROC"] < subtle["simple doubt"] + 0.02).all()
 
 # %% [markdown]

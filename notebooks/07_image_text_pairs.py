@@ -47,18 +47,16 @@ from torch import nn
 from torch.nn.functional import cross_entropy, normalize
 from torch.testing import assert_close
 
+from conesep_course import UNDER_TEST
+from conesep_course.exercises.pairs import check_crossing, check_hardest_negative_loss, check_keep_rate
+from conesep_course.plots import pair_plots as plots
+from conesep_course.plots.style import show
+from conesep_course.plots.widgets import explore
 from conesep_lib import Config, prepare
-from conesep_lib.course.exercises.pairs import check_crossing, check_hardest_negative_loss, check_keep_rate
-from conesep_lib.course.findings import finding
-from conesep_lib.course.plots import pair_plots as plots
-from conesep_lib.course.plots.style import show
-from conesep_lib.course.plots.widgets import explore
-from conesep_lib.course.stale_cells import watch_cells
 from conesep_lib.datasets import wardrobe
 from conesep_lib.studies.comparing import HIGHER, gap, rows, summary
 from conesep_lib.studies.tables import published
 
-watch_cells()
 torch.set_num_threads(1)  # models this small gain nothing from more
 
 # %%
@@ -171,7 +169,7 @@ for name, share in repaired.items():
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the findings
-with finding("Correction repairs most wrong colours, but few wrong captions"):
+if UNDER_TEST:  # Correction repairs most wrong colours, but few wrong captions
     assert repaired["colour"] > 0.7 and repaired["caption"] < 0.35
 
 # %% [markdown]
@@ -276,9 +274,9 @@ show(plots.memorising_figure(history), "07_memorising")
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the findings
-with finding("The loss of the clean pairs falls first"):
+if UNDER_TEST:  # The loss of the clean pairs falls first
     assert history["clean"][WARMUP] < history["wrong"][WARMUP] - 1
-with finding("as their loss falls, the recall falls too"):
+if UNDER_TEST:  # as their loss falls, the recall falls too
     assert history["wrong"].iloc[-1] < history["wrong"].iloc[0] - 2
     assert history["recall"].iloc[-1] < history["recall"].max() - 5
 
@@ -366,7 +364,7 @@ explore(
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the findings
-with finding("the two humps move towards each other"):
+if UNDER_TEST:  # the two humps move towards each other
     apart = history["wrong"] - history["clean"]
     assert apart[EPOCHS] < 0.6 * apart[WARMUP]
 
@@ -542,17 +540,17 @@ def above(name, other):  # by more than the 95% interval, paired by seed
 
 
 halfway = (by_seed["InfoNCE"] + by_seed["oracle"]) / 2
-with finding("InfoNCE and the plain hinge loss both reach under half of the oracle's recall"):
+if UNDER_TEST:  # InfoNCE and the plain hinge loss both reach under half of the oracle's recall
     assert above("oracle", 2 * by_seed["InfoNCE"]) and above("oracle", 2 * by_seed["hinge"])
-with finding("The mixture and co-teaching each recover most of the distance from InfoNCE to the oracle"):
+if UNDER_TEST:  # The mixture and co-teaching each recover most of the distance from InfoNCE to the oracle
     assert above("InfoNCE, weighted by the mixture", halfway) and above("co-teaching", halfway)
-with finding("By itself, the soft margin also stays under half of the oracle's recall"):
+if UNDER_TEST:  # By itself, the soft margin also stays under half of the oracle's recall
     assert above("oracle", 2 * by_seed["hinge with a soft margin"])
-with finding("The soft margin raises the recall once the suspect pairs are left out"):
+if UNDER_TEST:  # The soft margin raises the recall once the suspect pairs are left out
     assert above("soft margin, on selected pairs", by_seed["hinge"])
-with finding("The complementary loss raises the recall with no selection at all"):
+if UNDER_TEST:  # The complementary loss raises the recall with no selection at all
     assert above("complementary loss", by_seed["InfoNCE"])
-with finding("The model trained on the filtered pairs reaches a higher recall than the fixed model"):
+if UNDER_TEST:  # The model trained on the filtered pairs reaches a higher recall than the fixed model
     assert above("filtered by a fixed model", by_seed["the fixed model itself"])
 
 # %% [markdown]

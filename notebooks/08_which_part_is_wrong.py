@@ -42,22 +42,19 @@ import ipywidgets
 import torch
 from torch.testing import assert_close
 
+from conesep_course import UNDER_TEST
+from conesep_course.exercises.studies import check_chance_strength, check_shrinkage, check_without_links
+from conesep_course.plots import study_plots as plots
+from conesep_course.plots.pictures import triplet_figure
+from conesep_course.plots.style import show
+from conesep_course.plots.widgets import explore
 from conesep_lib import Config, prepare
-from conesep_lib.course.exercises.studies import check_chance_strength, check_shrinkage, check_without_links
-from conesep_lib.course.findings import finding
-from conesep_lib.course.plots import study_plots as plots
-from conesep_lib.course.plots.pictures import triplet_figure
-from conesep_lib.course.plots.style import show
-from conesep_lib.course.plots.widgets import explore
-from conesep_lib.course.stale_cells import watch_cells
 from conesep_lib.methods import links
 from conesep_lib.nbl import robust_loss
 from conesep_lib.similarity import cosines
 from conesep_lib.studies.comparing import rows
 from conesep_lib.studies.plans import PLUS_ABLATIONS
 from conesep_lib.studies.tables import published
-
-watch_cells()
 
 # %% tags=["nbval-ignore-output"]
 SIGMA = 0.8  # a third each of wrong references, wrong texts and wrong targets
@@ -186,9 +183,9 @@ show(plots.strengths_figure(strengths, chance), "08_correlations")
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the findings
-with finding("Noise has multiplied the strong correlations by about the share of unbroken pairs"):
+if UNDER_TEST:  # Noise has multiplied the strong correlations by about the share of unbroken pairs
     assert abs(strengths[f"σ = {SIGMA}"][:5].sum() / strengths["clean"][:5].sum() - (1 - 2 * SIGMA / 3)) < 0.1
-with finding("texts and targets that were paired at random show correlations too"):
+if UNDER_TEST:  # texts and targets that were paired at random show correlations too
     assert 0.8 * chance < strengths["paired at random"][0] < 1.1 * chance
 
 # %% [markdown]
@@ -324,12 +321,12 @@ belief = posterior(by_round[-1])  # [N, 4] the finished judge's posteriors
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the findings
-with finding("each correction moves the estimate towards the true σ"):
+if UNDER_TEST:  # each correction moves the estimate towards the true σ
     errors = [abs(each - SIGMA) for each in estimates.values()]
     assert errors[0] > errors[1] > errors[2] and errors[2] < 0.1
-with finding("the right answer has the tallest bar in every panel"):
+if UNDER_TEST:  # the right answer has the tallest bar in every panel
     assert [int(belief[kind == each].mean(0).argmax()) for each in range(4)] == [0, 1, 2, 3]
-with finding("The judge names the right kind for most triplets"):
+if UNDER_TEST:  # The judge names the right kind for most triplets
     assert (belief.argmax(1) == kind).float().mean() > 0.5
 
 # %% [markdown]

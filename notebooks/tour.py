@@ -41,22 +41,17 @@
 
 # %% jupyter={"source_hidden": true} slideshow={"slide_type": "skip"} tags=["hide-input"]
 # Set up the checks and the "Out of date" notes
-from conesep_lib.course.findings import finding
-from conesep_lib.course.stale_cells import watch_cells
-
-watch_cells()
-
 # %% [markdown] slideshow={"slide_type": "subslide"}
 # From the course's library we take only the data, its cached features and the plots. We write everything else here.
-
 # %%
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, kl_div, layer_norm, logsigmoid, normalize
 
+from conesep_course import UNDER_TEST
+from conesep_course.plots import btu_plots, overview, tour_plots
+from conesep_course.plots.style import show
 from conesep_lib import Config, prepare
-from conesep_lib.course.plots import btu_plots, overview, tour_plots
-from conesep_lib.course.plots.style import show
 
 # %% slideshow={"slide_type": "subslide"}
 show(overview.method_figure(), "tour_method")
@@ -496,11 +491,11 @@ show(btu_plots.labels_figure(toy_Z, toy_forbidden, toy_plan, toy_Y, toy_clean), 
 
 # %% jupyter={"source_hidden": true} slideshow={"slide_type": "skip"} tags=["hide-input"]
 # Checks on the findings
-with finding("The two clean queries put most of their weight on their own targets"):
+if UNDER_TEST:  # The two clean queries put most of their weight on their own targets
     assert toy_clean.tolist() == [True, True, False, False] and toy_Y.diagonal()[:2].min() > 0.5
-with finding("the plan sends part of its weight to that target"):
+if UNDER_TEST:  # the plan sends part of its weight to that target
     assert toy_Y.diagonal()[2:].max() == 0 and toy_Y[2, 3] > 0.2
-with finding("even the clean queries send some weight there"):
+if UNDER_TEST:  # even the clean queries send some weight there
     assert toy_Y[:2, 4:].sum(dim=1).min() > 0.1
 
 # %% [markdown] slideshow={"slide_type": "subslide"}
@@ -665,11 +660,11 @@ show(tour_plots.recall_figure({"ConeSep": conesep_recalls, "InfoNCE": infonce_re
 
 # %% jupyter={"source_hidden": true} slideshow={"slide_type": "skip"} tags=["hide-input"]
 # Checks on the findings
-with finding("InfoNCE starts faster"):
+if UNDER_TEST:  # InfoNCE starts faster
     assert infonce_recalls[0] > conesep_recalls[0]
-with finding("its recall stops rising about halfway through training"):
+if UNDER_TEST:  # its recall stops rising about halfway through training
     assert infonce_recalls[-1] < max(infonce_recalls[: EPOCHS // 2]) + 2
-with finding("ConeSep keeps improving, and ends more than 15 points higher"):
+if UNDER_TEST:  # ConeSep keeps improving, and ends more than 15 points higher
     assert conesep_recalls[-1] > max(conesep_recalls[EPOCHS // 2], infonce_recalls[-1] + 15)
 
 # %% [markdown] slideshow={"slide_type": "slide"}
@@ -699,11 +694,11 @@ show(tour_plots.similarity_figure(similarities, is_wrong), "tour_similarity")
 # %% jupyter={"source_hidden": true} slideshow={"slide_type": "skip"} tags=["hide-input"]
 # Checks on the findings
 separation = {name: values[~is_wrong].mean() - values[is_wrong].mean() for name, values in similarities.items()}
-with finding("InfoNCE fits the wrong triplets almost as closely as the clean ones"):
+if UNDER_TEST:  # InfoNCE fits the wrong triplets almost as closely as the clean ones
     assert separation["InfoNCE"] < 0.15
-with finding("ConeSep separates the two groups"):
+if UNDER_TEST:  # ConeSep separates the two groups
     assert separation["ConeSep"] > 0.3
-with finding("Its similarities are smaller overall"):
+if UNDER_TEST:  # Its similarities are smaller overall
     assert similarities["ConeSep"].mean() < similarities["InfoNCE"].mean()
 
 # %% [markdown] slideshow={"slide_type": "slide"}

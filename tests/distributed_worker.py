@@ -11,8 +11,8 @@ from benchmarks.stored_numbers import PlainNetwork
 from conesep_lib import Config
 from conesep_lib.composers import build_composer
 from conesep_lib.composers.features import TrainingSet
+from conesep_lib.distributed import _share_state, distribute
 from conesep_lib.methods import method_class, method_names
-from conesep_lib.runs.distributed import _share_state, distribute
 from conesep_lib.training import Trainer
 
 if __name__ == "__main__":

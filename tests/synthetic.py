@@ -9,7 +9,6 @@ from conesep_lib.composers.combiner import Combiner
 from conesep_lib.composers.features import Features, TrainingSet
 from conesep_lib.datasets.base import RECALL_PROTOCOL, Dataset, Queries
 from conesep_lib.evaluation import evaluate
-from conesep_lib.gfq import NOISE_SAMPLERS
 from conesep_lib.methods import method_class
 from conesep_lib.training import Trainer
 
@@ -28,7 +27,7 @@ def features(device="cpu", stream=False, of_pairs=False):
         return FeatureTable.of(rows, torch.device(device), stream)
 
     images = torch.cat([references, references + 3 * texts])
-    return Features(table(images), table(texts), {sampler: table(noise[:32]) for sampler in NOISE_SAMPLERS}, of_pairs)
+    return Features(table(images), table(texts), table(noise[:32]), of_pairs)
 
 
 def trainer(device="cpu", stream=False, dropout=True, **settings):
@@ -104,4 +103,4 @@ def tiny_set(count, width=4, device="cpu"):
         FeatureTable.of(rows, torch.device(device)) for rows in (torch.cat([references, targets]), texts, pool)
     )
     rows = torch.arange(count)
-    return TrainingSet(Features(images, texts, {"gaussian": pool}), torch.stack([rows, rows, count + rows], dim=1))
+    return TrainingSet(Features(images, texts, pool), torch.stack([rows, rows, count + rows], dim=1))

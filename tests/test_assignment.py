@@ -13,8 +13,8 @@ from otter import assign
 from otter.api import grade_submission
 from otter.test_files import ExceptionTestFile
 
+from conesep_course import copy_notebooks
 from conesep_lib import btu, gfq
-from conesep_lib.course import copy_notebooks
 
 pytestmark = pytest.mark.slow
 

@@ -4,12 +4,12 @@ import pytest
 import torch
 from colour_table import audit_csv, chain, colour_changes, prepared  # noqa: F401
 
+from conesep_course.practice_table import marks, noisy_table
 from conesep_lib import ConeSepError, load_run, train
 from conesep_lib.audit import audit, by_column, by_picture, doubt, prepare_table
 from conesep_lib.audit.planting import MISTAKES
 from conesep_lib.audit.report import describe_table, ranked_rows, write_audit
 from conesep_lib.audit.weighing import weigh
-from conesep_lib.course.practice_table import marks, noisy_table
 from conesep_lib.evaluation import auroc
 from conesep_lib.experiment import Experiment
 

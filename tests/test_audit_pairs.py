@@ -13,6 +13,7 @@ from sklearn.metrics import roc_auc_score
 from tiny_datasets import write_pair_embeddings
 from torch.nn.functional import normalize
 
+from conesep_course.plots.review_widgets import ReviewWidget
 from conesep_lib import ConeSepError
 from conesep_lib.audit import (
     Review,
@@ -27,7 +28,6 @@ from conesep_lib.audit import (
     write_audit,
     write_cleaned,
 )
-from conesep_lib.course.plots.review_widgets import ReviewWidget
 
 LABELS = [(f"{number}.png", f"red {number // 32}") for number in range(SIDE**2)]
 

@@ -5,10 +5,10 @@ import synthetic
 import torch
 from tiny_datasets import write_embeddings
 
+from conesep_course.parameters import read_config
 from conesep_lib import ConeSepError, Config, prepare
 from conesep_lib._support.devices import choose_device
 from conesep_lib.backbones.base import Backbone
-from conesep_lib.course.parameters import read_config
 from conesep_lib.runs.folder import default_run_dir
 
 

@@ -12,9 +12,8 @@ from safetensors.torch import load_file
 from test_own_composer import NETWORK
 from torch.testing import assert_close
 
-from conesep_lib import Config, load_run, prepare
+from conesep_lib import Config, distributed, load_run, prepare
 from conesep_lib.methods.robust import Robust
-from conesep_lib.runs import distributed
 from conesep_lib.runs.folder import Progress
 from conesep_lib.runs.job import claimed_folder
 
@@ -47,14 +46,14 @@ def test_one_process_writes_the_folder_and_a_stopped_run_resumes(tmp_path):
         folder.save_checkpoint(trainer.state(), Progress([first_epoch]))
 
     # A second writer would be stopped by the folder's lock, and would print the notice again.
-    assert torchrun("-m", "conesep_lib.runs.distributed", folder.path, "--device=cpu").count("Resuming") == 1
+    assert torchrun("-m", "conesep_lib.distributed", folder.path, "--device=cpu").count("Resuming") == 1
     run = load_run(folder.path)
     assert (run.metrics["resumed_from_epoch"], len(run.history)) == (1, 2)
     # The dropout differs, which moves the small intra term a good deal and the total very little.
     assert sum(run.history[1]["losses"].values()) == pytest.approx(sum(trainer.train_epoch().values()), rel=0.03)
 
     weights = load_file(folder.path / "weights.safetensors")
-    assert "already finished" in torchrun("-m", "conesep_lib.runs.distributed", folder.path, "--device=cpu")
+    assert "already finished" in torchrun("-m", "conesep_lib.distributed", folder.path, "--device=cpu")
     assert_close(load_file(folder.path / "weights.safetensors"), weights, rtol=0, atol=0)
 
 

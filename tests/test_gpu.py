@@ -11,11 +11,11 @@ from tiny_models import write_tiny_blip2
 from torch.testing import assert_close
 
 from benchmarks.random_models import qformer_trainer
+from conesep_course import report
+from conesep_course.plots.review_widgets import ReviewWidget
 from conesep_lib import ConeSepLoss, Config, load_run, prepare, train
 from conesep_lib.audit import Review, audit, compare, describe_table, find_wrong, write_audit, write_cleaned
 from conesep_lib.composers import qformer
-from conesep_lib.course import report
-from conesep_lib.course.plots.review_widgets import ReviewWidget
 from conesep_lib.methods import method_class, method_names
 from conesep_lib.studies.measure import Bench
 from conesep_lib.studies.plans import Trial

@@ -10,7 +10,7 @@ from lesson_tools import ROOT
 PACKAGE = ROOT / "conesep_lib"
 PAPER = ["similarity", "noise", "gfq", "nbl", "sinkhorn", "btu", "loss"]
 STEPS = [*PAPER, "errors", "_support", "datasets", "backbones", "composers", "config", "methods", "training"]
-STEPS += ["evaluation", "experiment", "runs", "audit", "studies", "course"]
+STEPS += ["evaluation", "experiment", "runs", "distributed", "audit", "studies"]
 FILES = {
     ".".join(f.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): f for f in PACKAGE.rglob("*.py")
 }
@@ -18,7 +18,7 @@ del FILES["__init__"]
 
 
 def imports(module):
-    """Those inside functions too. A path that has moved is no file, and so raises."""
+    """Those inside functions too."""
     found = set()
     for node in ast.walk(ast.parse(FILES[module].read_text(encoding="utf-8"))):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("conesep_lib"):
@@ -31,7 +31,7 @@ def imports(module):
 
 
 def test_the_top_level_is_the_paper_and_a_few_more():
-    assert len(list(PACKAGE.glob("*.py"))) <= 12
+    assert len(list(PACKAGE.glob("*.py"))) <= 14
     assert {module.partition(".")[0] for module in FILES} == set(STEPS)
 
 
@@ -53,11 +53,3 @@ def test_the_paper_needs_torch_alone():
         "print(*{name.partition('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"
     )
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "conesep_lib\n"
-
-
-def test_an_old_path_gives_the_very_same_module():
-    import conesep_lib.viz.style
-
-    from conesep_lib.course.plots import style
-
-    assert conesep_lib.viz.style is style and style.__name__ == style.__spec__.name == "conesep_lib.course.plots.style"

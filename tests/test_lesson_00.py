@@ -5,10 +5,10 @@ import torch
 from lesson_tools import hint, solutions
 from PIL import Image
 
+from conesep_course.exercises.noise import check_purity, check_recall_at, check_text_gain
+from conesep_course.plots import noise_plots
+from conesep_course.plots.style import as_png
 from conesep_lib import Config
-from conesep_lib.course.exercises.noise import check_purity, check_recall_at, check_text_gain
-from conesep_lib.course.plots import noise_plots
-from conesep_lib.course.plots.style import as_png
 from conesep_lib.datasets import load_dataset
 from conesep_lib.noise import KINDS, mixed_noise
 

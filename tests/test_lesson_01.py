@@ -6,10 +6,10 @@ import pytest
 import torch
 from lesson_tools import hint, solutions
 
+from conesep_course.exercises import gfq as checks
+from conesep_course.plots.gfq_plots import crossings
+from conesep_course.plots.style import as_png
 from conesep_lib.config import Config
-from conesep_lib.course.exercises import gfq as checks
-from conesep_lib.course.plots.gfq_plots import crossings
-from conesep_lib.course.plots.style import as_png
 from conesep_lib.datasets import wardrobe
 
 EXERCISES = ("best_purity", "exact_boundary", "threshold_cut")

@@ -4,10 +4,10 @@ import pytest
 import torch
 from lesson_tools import hint, solutions
 
+from conesep_course.exercises import nbl as exercises
+from conesep_course.plots.nbl_plots import side_by_side
+from conesep_course.plots.style import as_png
 from conesep_lib import Config, nbl
-from conesep_lib.course.exercises import nbl as exercises
-from conesep_lib.course.plots.nbl_plots import side_by_side
-from conesep_lib.course.plots.style import as_png
 from conesep_lib.datasets import load_dataset
 
 

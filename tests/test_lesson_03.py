@@ -4,7 +4,7 @@ import pytest
 import torch
 from lesson_tools import hint, solutions
 
-from conesep_lib.course.exercises import sinkhorn as checks
+from conesep_course.exercises import sinkhorn as checks
 from conesep_lib.sinkhorn import sinkhorn
 
 SOLVED = solutions("03_sinkhorn")

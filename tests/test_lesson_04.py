@@ -3,9 +3,9 @@ import pytest
 import torch
 from lesson_tools import hint, solutions
 
-from conesep_lib.course import links
-from conesep_lib.course.exercises import btu
-from conesep_lib.course.exercises.checking import as_numbers, check, expect_close
+from conesep_course import links
+from conesep_course.exercises import btu
+from conesep_course.exercises.checking import as_numbers, check, expect_close
 from conesep_lib.sinkhorn import sinkhorn
 
 WRONG_ANSWERS = {

@@ -11,8 +11,8 @@ from tiny_datasets import own_cache, write_shoes  # noqa: F401
 from tiny_models import write_tiny_clip
 
 from benchmarks.statements import lead, runs
-from conesep_lib.course.exercises import studies as checks
-from conesep_lib.course.plots import study_plots
+from conesep_course.exercises import studies as checks
+from conesep_course.plots import study_plots
 from conesep_lib.studies import plans
 from conesep_lib.studies.claims import by_setting
 from conesep_lib.studies.comparing import LOWER, UNCLEAR, gap, rows

@@ -10,8 +10,8 @@ from lesson_tools import NOTEBOOKS, hint, solutions
 from PIL import Image
 from tiny_models import write_tiny_clip
 
+from conesep_course.exercises import audit as checks
 from conesep_lib import load_run
-from conesep_lib.course.exercises import audit as checks
 
 LESSON = "06_your_own_data"
 PLAUSIBLE_MISTAKES = {

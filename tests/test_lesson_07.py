@@ -7,8 +7,8 @@ import pytest
 import torch
 from lesson_tools import NOTEBOOKS, hint, solutions
 
-from conesep_lib.course.exercises import pairs
-from conesep_lib.course.plots.pair_plots import mixture_figure
+from conesep_course.exercises import pairs
+from conesep_course.plots.pair_plots import mixture_figure
 
 MISTAKES = {
     "keep_rate": (lambda epoch, sigma, ramp: 1 - sigma * epoch / ramp, "stop falling"),

@@ -5,8 +5,8 @@ import torch
 from lesson_tools import hint, solutions
 
 from benchmarks.statements import runs
-from conesep_lib.course.exercises import studies as checks
-from conesep_lib.course.plots.study_plots import RIVALS_OF_PLUS
+from conesep_course.exercises import studies as checks
+from conesep_course.plots.study_plots import RIVALS_OF_PLUS
 
 
 @pytest.mark.parametrize("name", ["shrinkage", "chance_strength", "without_links"])

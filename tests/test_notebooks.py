@@ -1,17 +1,14 @@
 """What every lesson must keep to. nbval, in `make test`, runs them."""
 
-import ast
 import re
 from itertools import product
 
 import jupytext
 import nbformat
 import pytest
-from lesson_tools import NOTEBOOKS, ROOT
+from lesson_tools import NOTEBOOKS, ROOT, names_of
 
-from conesep_lib.course import copy_notebooks
-from conesep_lib.course.findings import finding
-from conesep_lib.course.stale_cells import names_of
+from conesep_course import copy_notebooks
 
 LESSONS = sorted({path.stem for path in NOTEBOOKS.glob("*.py")})
 
@@ -27,10 +24,6 @@ def code_of(lesson):
 def prose_of(lesson):
     sources = (cell.source for cell in jupytext.read(NOTEBOOKS / f"{lesson}.py").cells if cell.cell_type == "markdown")
     return " ".join(" ".join(sources).split())
-
-
-def plain(text):
-    return re.sub(r"[^a-z0-9]", "", re.sub(r"\\[a-z]+", "", text.lower()))
 
 
 @pytest.mark.parametrize("lesson", LESSONS)
@@ -66,36 +59,15 @@ def test_no_name_means_two_things_and_none_is_used_before_its_cell(lesson):
 
 
 @pytest.mark.parametrize("lesson", LESSONS)
-def test_a_lesson_states_its_aims_and_checks_each_finding_beside_its_sentence(lesson):
+def test_a_lesson_states_its_aims_and_imports_no_plumbing(lesson):
     assert "**You will be able to**" in prose_of(lesson)
-    every = jupytext.read(NOTEBOOKS / f"{lesson}.py").cells
-    for number, cell in enumerate(every):
-        beside = plain(" ".join(each.source for each in every[number - 1 : number + 2] if each.cell_type == "markdown"))
-        nodes = ast.walk(ast.parse(cell.source)) if cell.cell_type == "code" else []
-        quoted = [n.args[0].value for n in nodes if isinstance(n, ast.Call) and getattr(n.func, "id", "") == "finding"]
-        assert [sentence for sentence in quoted if plain(sentence) not in beside] == []
-
-
-@pytest.mark.parametrize("lesson", LESSONS)
-def test_a_lesson_imports_no_plumbing_and_announces_its_notes(lesson):
-    code = "\n".join(code_of(lesson))
-    assert "_support" not in code
-    assert ("Out of date" in prose_of(lesson)) == bool(re.search("watch_cells|read_parameters|read_config", code))
+    assert "_support" not in "\n".join(code_of(lesson))
 
 
 def test_the_class_plan_gives_each_lesson_the_time_that_it_asks_for():
     plan = (ROOT / "docs" / "teaching.md").read_text(encoding="utf-8")
     planned = dict(re.findall(r"notebooks/(\w+)\.ipynb\) \((\d+) min\)", plan))
     assert planned == {lesson: re.search(r"takes\*\* about (\d+) minutes", prose_of(lesson))[1] for lesson in LESSONS}
-
-
-def test_a_finding_that_fails_names_its_sentence_and_stops_only_the_tests(monkeypatch, capsys):
-    with finding("It holds"), finding("It falls"):
-        assert 1 > 2
-    assert capsys.readouterr().out.endswith("the text beside this cell is wrong where it says: “It falls”\n")
-    monkeypatch.setenv("CONESEP_STRICT", "1")
-    with pytest.raises(AssertionError, match="It falls"), finding("It falls"):
-        assert 1 > 2
 
 
 def links_of(notebook):

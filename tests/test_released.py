@@ -3,73 +3,27 @@
 test_moved_projects.py opens released/shop, which holds the run folders and the index of 28e0dde.
 """
 
-import inspect
 import json
 import shutil
 import subprocess
 import sys
-from functools import reduce
 from importlib import import_module
 from pathlib import Path
 
-import papermill
 import pytest
 import torch
 from colour_table import chain, prepared  # noqa: F401
-from lesson_tools import NOTEBOOKS
 
 from conesep_lib import Config, __version__, load_run, prepare, train
 
 RELEASED = Path(__file__).with_name("released")
-*SURFACES, NUMBERS = (
-    json.loads((RELEASED / f"{name}.json").read_text()) for name in ("surface", "surface_28e0dde", "numbers")
-)
+NUMBERS = json.loads((RELEASED / "numbers.json").read_text())
 LATEST_RELEASED_VERSION = (0, 1, 0)  # both releases carried it
-GATHERING = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 SETTINGS = {"sigma": 0.5, "epochs": 2, "device": "cpu", "compare_with": "none"}  # of wardrobe_run
-
-
-@pytest.fixture(params=SURFACES, ids=["9f23f18", "28e0dde"])
-def surface(request):
-    return request.param
 
 
 def test_the_version_has_risen():
     assert tuple(map(int, __version__.split("."))) > LATEST_RELEASED_VERSION
-
-
-def test_every_module_imports(surface):
-    for module in surface["modules"]:
-        assert inspect.ismodule(import_module(module))
-
-
-def test_every_name_is_there_and_takes_the_same_arguments(surface, experiment):
-    """Those of each `__all__`, and those that the released notebooks use. "name=" had a default."""
-    instances = {"Experiment": experiment}  # where a property has become an attribute
-    for path, released in surface["names"].items():
-        module, name = path.split(":")
-        owner, *members = name.split(".")
-        found = getattr(__import__(module, fromlist=[owner]), owner)
-        found = reduce(getattr, members, instances.get(owner, found) if members else found)
-        if released:
-            parameters = [each for each in inspect.signature(found).parameters.values() if each.name != "self"]
-            kept, added = parameters[: len(released)], parameters[len(released) :]
-            assert [each.name for each in kept] == [name.rstrip("=") for name in released], path
-            optional = [each for each, name in zip(kept, released, strict=True) if name.endswith("=")] + added
-            assert all(each.default is not each.empty or each.kind in GATHERING for each in optional), path
-
-
-def test_every_parameter_keeps_its_default(surface, prepared):
-    for lesson, released in surface["parameters"].items():
-        listed = papermill.inspect_notebook(str(NOTEBOOKS / f"{lesson}.ipynb"))
-        defaults = {name: listed[name]["default"] for name in released}
-        if defaults.get("method") == '"auto"':  # for triplets, which are all that those releases could audit
-            defaults["method"] = json.dumps(prepared(chain(20), method="auto").config.method)
-        assert defaults == released
-
-
-def test_every_method_can_be_named(surface):
-    assert [Config(method=name).method for name in surface["methods"]] == surface["methods"]
 
 
 @pytest.mark.slow

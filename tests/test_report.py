@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from conesep_course import report
 from conesep_lib import Config
-from conesep_lib.course import report
 from conesep_lib.datasets.base import PAIR_PROTOCOL, RECALL_PROTOCOL, SUBSET_PROTOCOL, Protocol
 from conesep_lib.evaluation import Scores, detection
 from conesep_lib.methods.base import Verdict

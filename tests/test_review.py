@@ -8,6 +8,7 @@ import pytest
 import torch
 from colour_table import chain, colour_changes, prepared  # noqa: F401
 
+from conesep_course.plots.review_widgets import ReviewWidget
 from conesep_lib import ConeSepError, load_run, train
 from conesep_lib.audit import (
     Review,
@@ -20,7 +21,6 @@ from conesep_lib.audit import (
     write_cleaned,
 )
 from conesep_lib.audit.proof import SMALLEST_GAP, Comparison, like_for_like
-from conesep_lib.course.plots.review_widgets import ReviewWidget
 from conesep_lib.experiment import Experiment
 from conesep_lib.studies import comparing
 

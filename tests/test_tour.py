@@ -6,11 +6,10 @@ import re
 import jupytext
 import pytest
 import torch
-from lesson_tools import NOTEBOOKS
+from lesson_tools import NOTEBOOKS, names_of
 from nbconvert import SlidesExporter
 
 from conesep_lib import Config
-from conesep_lib.course.stale_cells import names_of
 
 CELLS = jupytext.read(NOTEBOOKS / "tour.py").cells
 FOLDED = [cell.source for cell in CELLS if cell.metadata.get("jupyter", {}).get("source_hidden")]
@@ -46,7 +45,7 @@ def test_it_takes_only_data_features_and_plots_from_the_library():
         if isinstance(node, ast.Import | ast.ImportFrom):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             imported |= {prefix + alias.name for alias in node.names}
-    others = {name for name in imported if not name.startswith(("torch", "conesep_lib.course.plots."))}
+    others = {name for name in imported if not name.startswith(("torch", "conesep_course.plots."))}
     assert others == {"conesep_lib.Config", "conesep_lib.prepare"}
     assert CODE.count("prepare(") == 1 and set(re.findall(r"\bwardrobe\.(\w+)", CODE)) == {"dataset", "features"}
 

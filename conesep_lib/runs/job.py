@@ -40,14 +40,22 @@ def train(experiment: Experiment, on_epoch: OnEpoch | None = None) -> Run:
     return run
 
 
-def train_comparison(experiment: Experiment) -> Run | None:
-    """The run of `compare_with` on the same noise, in a subfolder. None if there is no other method."""
+def train_baselines(experiment: Experiment) -> list[Run]:
+    """Train `compare_with` on the same noise, in a subfolder.
+
+    InfoNCE memorises wrong rows as it goes on, so a lead over its last epoch flatters a method. Where training is
+    cheap, it is therefore joined by InfoNCE with early stopping.
+    """
     config = experiment.config
-    if config.compare_with in ("none", config.method):
-        return None
-    subfolder = RunFolder.of(config).path / folder_name(config.compare_with)
-    method = config.own("compare_with") or config.compare_with
-    return train(experiment.replace(method=method, compare_with="none", run_dir=subfolder))
+    baselines = {config.compare_with: config.own("compare_with") or config.compare_with}
+    if config.compare_with == "infonce" and experiment.composer_class.is_small and experiment.can_stop_early:
+        baselines["infonce_early"] = "infonce_early"
+    folder = RunFolder.of(config).path
+    return [
+        train(experiment.replace(method=method, compare_with="none", run_dir=folder / folder_name(name)))
+        for name, method in baselines.items()
+        if name not in ("none", config.method)
+    ]
 
 
 @contextmanager

@@ -7,8 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import FancyBboxPatch, Rectangle
 
+from conesep_course.plots.style import AMBER, BLUE, GREY, INK, KIND_COLOURS, WIDTH
 from conesep_lib import btu, gfq
-from conesep_lib.course.plots.style import AMBER, BLUE, GREY, INK, KIND_COLOURS, WIDTH
 from conesep_lib.datasets import wardrobe
 from conesep_lib.datasets.settings import DataSettings
 

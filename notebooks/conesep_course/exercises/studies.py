@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from conesep_lib.course.exercises.checking import Attempt, WrongAnswer, as_numbers, check, expect_close
+from conesep_course.exercises.checking import Attempt, WrongAnswer, as_numbers, check, expect_close
 from conesep_lib.methods import links
 
 

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from conesep_lib.course.plots.style import AMBER, BLUE, INK, panels
+from conesep_course.plots.style import AMBER, BLUE, INK, panels
 
 
 def labels_figure(joint: Tensor, forbidden: Tensor, plan: Tensor, labels: Tensor, clean: Tensor) -> Figure:

@@ -5,7 +5,7 @@ from statistics import fmean
 
 import torch
 
-from conesep_lib.course.exercises.checking import Attempt, check, expect_close
+from conesep_course.exercises.checking import Attempt, check, expect_close
 
 
 @check

@@ -12,7 +12,7 @@ from matplotlib.image import AxesImage
 from matplotlib.ticker import NullLocator, PercentFormatter
 from torch import Tensor
 
-from conesep_lib.course.plots.style import AMBER, BLUE, GREY, INK, panels
+from conesep_course.plots.style import AMBER, BLUE, GREY, INK, panels
 from conesep_lib.sinkhorn import Transport
 
 DESTINATIONS = {"own target": BLUE, "other targets": "#C9CED6", "own anchor": AMBER, "other anchors": "#55595F"}

@@ -7,8 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from conesep_lib.course.plots.pictures import Ranking, ranking_figure
-from conesep_lib.course.plots.style import AMBER, BLUE, GREY, INK, KIND_COLOURS, KIND_LABELS, panels
+from conesep_course.plots.pictures import Ranking, ranking_figure
+from conesep_course.plots.style import AMBER, BLUE, GREY, INK, KIND_COLOURS, KIND_LABELS, panels
 from conesep_lib.datasets import Dataset
 from conesep_lib.nbl import BAND
 from conesep_lib.noise import KINDS

@@ -2,8 +2,8 @@
 
 import torch
 
+from conesep_course.exercises.checking import Attempt, WrongAnswer, as_numbers, check, expect_close
 from conesep_lib import btu
-from conesep_lib.course.exercises.checking import Attempt, WrongAnswer, as_numbers, check, expect_close
 
 TAU = 0.07
 

@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from conesep_lib.course.plots import pictures
-from conesep_lib.course.plots.style import AMBER, BLUE, GREY, INK, KIND_COLOURS, KIND_LABELS, panels
+from conesep_course.plots import pictures
+from conesep_course.plots.style import AMBER, BLUE, GREY, INK, KIND_COLOURS, KIND_LABELS, panels
 from conesep_lib.datasets import Dataset
 from conesep_lib.evaluation import Retrieval
 from conesep_lib.noise import KINDS

@@ -2,7 +2,7 @@
 
 import torch
 
-from conesep_lib.course.exercises.checking import Attempt, WrongAnswer, as_numbers, check, expect_close
+from conesep_course.exercises.checking import Attempt, WrongAnswer, as_numbers, check, expect_close
 
 
 @check

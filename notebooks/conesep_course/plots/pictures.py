@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from torch import Tensor
 
-from conesep_lib.course.plots.style import AMBER, BLUE, GREY, INK, WIDTH
+from conesep_course.plots.style import AMBER, BLUE, GREY, INK, WIDTH
 from conesep_lib.datasets import Dataset
 from conesep_lib.datasets.pixels import square_pixels
 

@@ -9,13 +9,13 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from conesep_course.plots.pictures import Ranking, ranking_figure, triplet_figure
+from conesep_course.plots.style import AMBER, BLUE, GREY, INK, KIND_COLOURS, KIND_LABELS, panels
+from conesep_course.plots.widgets import explore
 from conesep_lib.audit import Audit
 from conesep_lib.audit.doubt import PARTS
 from conesep_lib.audit.planting import PROBLEMS
 from conesep_lib.composers import Composer
-from conesep_lib.course.plots.pictures import Ranking, ranking_figure, triplet_figure
-from conesep_lib.course.plots.style import AMBER, BLUE, GREY, INK, KIND_COLOURS, KIND_LABELS, panels
-from conesep_lib.course.plots.widgets import explore
 from conesep_lib.experiment import Experiment
 from conesep_lib.noise import KINDS
 

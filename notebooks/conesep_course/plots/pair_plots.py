@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from PIL.Image import Image
 from torch import Tensor
 
-from conesep_lib.course.plots.style import AMBER, BLUE, GREY, INK, KIND_COLOURS, panels
+from conesep_course.plots.style import AMBER, BLUE, GREY, INK, KIND_COLOURS, panels
 
 CLEAN, WRONG = KIND_COLOURS["clean"], KIND_COLOURS["text"]
 

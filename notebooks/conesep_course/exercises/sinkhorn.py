@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from conesep_lib.course.exercises.checking import Attempt, WrongAnswer, as_numbers, check, expect_close
+from conesep_course.exercises.checking import Attempt, WrongAnswer, as_numbers, check, expect_close
 
 
 @check

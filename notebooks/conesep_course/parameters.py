@@ -8,7 +8,6 @@ from typing import Any
 
 from conesep_lib._support.devices import choose_device
 from conesep_lib.config import Config, unknown_parameter
-from conesep_lib.course.stale_cells import watch_cells
 from conesep_lib.errors import ConeSepError
 from conesep_lib.runs.folder import RunFolder
 
@@ -24,7 +23,6 @@ def read_config(namespace: Mapping[str, Any]) -> Config:
 def read_parameters(namespace: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
     """Only the cell that papermill injected is inspected, so a reader's own variables never trip the check."""
     known = list(names)
-    watch_cells(known)
     cells = namespace.get("In", [])
     if len(cells) > 1 and cells[-2].startswith("# Parameters\n"):
         assigned = [ast.unparse(line.targets[0]) for line in ast.parse(cells[-2]).body if isinstance(line, ast.Assign)]

@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from conesep_lib.course.plots.pictures import triplet_figure
-from conesep_lib.course.plots.style import BLUE, GREY, INK, KIND_COLOURS, KIND_LABELS, panels
-from conesep_lib.course.plots.widgets import explore
+from conesep_course.plots.pictures import triplet_figure
+from conesep_course.plots.style import BLUE, GREY, INK, KIND_COLOURS, KIND_LABELS, panels
+from conesep_course.plots.widgets import explore
 from conesep_lib.datasets import Dataset
 from conesep_lib.noise import KINDS, NoiseRecord, hard_noise, mixed_noise
 

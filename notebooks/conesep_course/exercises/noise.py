@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from conesep_lib.course.exercises.checking import Attempt, check, expect_close
+from conesep_course.exercises.checking import Attempt, check, expect_close
 
 
 @check

@@ -12,11 +12,11 @@ from pathlib import Path
 import ipywidgets as widgets
 from IPython.display import DisplayHandle
 
+from conesep_course.plots.widgets import show_controls
 from conesep_lib.audit import Audit, Review
 from conesep_lib.audit.decision import Decision
 from conesep_lib.audit.planting import MISTAKES
 from conesep_lib.audit.report import findings
-from conesep_lib.course.plots.widgets import show_controls
 from conesep_lib.datasets.files import ImageFiles, read_picture
 from conesep_lib.datasets.table import locate
 from conesep_lib.errors import ConeSepError

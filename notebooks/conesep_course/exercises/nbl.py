@@ -3,7 +3,7 @@
 import torch
 from torch.nn.functional import softplus
 
-from conesep_lib.course.exercises.checking import Attempt, check, expect_close
+from conesep_course.exercises.checking import Attempt, check, expect_close
 from conesep_lib.nbl import inter_loss, robust_loss
 
 

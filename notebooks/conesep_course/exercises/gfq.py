@@ -6,8 +6,8 @@ import torch
 from torch.nn.functional import normalize
 from torch.overrides import TorchFunctionMode
 
+from conesep_course.exercises.checking import Attempt, WrongAnswer, check, expect_close
 from conesep_lib import gfq
-from conesep_lib.course.exercises.checking import Attempt, WrongAnswer, check, expect_close
 
 
 @check

@@ -6,8 +6,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from conesep_lib.course.plots.pictures import Ranking, ranking_figure, triplet_figure
-from conesep_lib.course.plots.style import KIND_COLOURS, KIND_LABELS, panels
+from conesep_course.plots.pictures import Ranking, ranking_figure, triplet_figure
+from conesep_course.plots.style import KIND_COLOURS, KIND_LABELS, panels
 from conesep_lib.datasets import Dataset
 from conesep_lib.noise import KINDS, record_of
 

@@ -8,9 +8,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
+from conesep_course.plots.pictures import Ranking, ranking_figure, triplet_figure
+from conesep_course.plots.style import GREY, KIND_COLOURS, KIND_LABELS, panels
 from conesep_lib.backbones.families import NO_BACKBONE
-from conesep_lib.course.plots.pictures import Ranking, ranking_figure, triplet_figure
-from conesep_lib.course.plots.style import GREY, KIND_COLOURS, KIND_LABELS, panels
 from conesep_lib.experiment import Experiment
 from conesep_lib.noise import ALL_KINDS
 from conesep_lib.runs.opened import Run

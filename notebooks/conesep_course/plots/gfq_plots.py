@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from torch import Tensor
 
-from conesep_lib.course.plots.style import AMBER, BLUE, GREY, INK, KIND_COLOURS, KIND_LABELS, WIDTH, panels
+from conesep_course.plots.style import AMBER, BLUE, GREY, INK, KIND_COLOURS, KIND_LABELS, WIDTH, panels
 from conesep_lib.datasets import Dataset
 from conesep_lib.noise import KINDS
 

@@ -6,8 +6,7 @@ import ipywidgets
 from IPython.display import DisplayHandle, display
 from matplotlib.figure import Figure
 
-from conesep_lib.course.plots.style import outputs, show
-from conesep_lib.course.stale_cells import changes_since_this_cell
+from conesep_course.plots.style import outputs, show
 
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 LIVE_ONLY = "Run this cell in JupyterLab to get its controls."
@@ -32,13 +31,10 @@ def explore(draw: Callable[..., Figure], name: str, **controls: ipywidgets.Value
         return draw(**{argument: control.value for argument, control in controls.items()})
 
     def redraw(_change: object) -> None:
-        if changed := ", ".join(changes()):  # `draw` reads the notebook's variables, and would mix old values with new
-            stale = f"Out of date: you have changed {changed}. Run the cells from there down to this one again."
-            image.update({"text/plain": stale}, raw=True)
-        else:
-            image.update(outputs(current(), name), raw=True)
+        image.update(outputs(current(), name), raw=True)
 
-    first, image, changes = current(), DisplayHandle(), changes_since_this_cell()
+    first = current()
+    image = DisplayHandle()
     for control in controls.values():
         control.style.description_width = "initial"
         if control.has_trait("continuous_update"):
