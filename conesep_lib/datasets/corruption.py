@@ -71,7 +71,7 @@ def hold_out(dataset: Dataset, share: float, noise: Noise, sigma: float, seed: i
     """Score on a share of the training triplets, as noisy as the rest, and never on the evaluation set."""
     held = held_out_rows(dataset, share)
     reworded, triplets, _ = corrupt(replace(dataset, train=dataset.train[held]), noise, sigma, seed)
-    groups = None if dataset.train_groups is None else dataset.train_groups[~held]
+    groups = None if dataset.train_groups is None else dataset.train_groups[~held].unique(return_inverse=True)[1]
     return replace(scored_on(reworded, triplets), train=dataset.train[~held], train_groups=groups)
 
 
