@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from matplotlib.axes import Axes
@@ -32,23 +32,46 @@ class Ranking(NamedTuple):
 def triplet_figure(
     dataset: Dataset, triplets: Tensor, title: str, labels: Sequence[str] = (), colours: Sequence[str] = ()
 ) -> Figure:
-    """Triplets [n, 3], two to a row, each under its label in its colour."""
-    rows, pitch = math.ceil(len(triplets) / 2), 2.5 + TEXT_WIDTH
+    """Draw triplets [n, 3], two to a row, each under its label in its colour."""
+    rows = math.ceil(len(triplets) / 2)
+    pitch = 2.5 + TEXT_WIDTH
     figure, canvas = _canvas(title, 2 * pitch - 0.4, 1.4 * rows)
     for index, (reference, text, target) in enumerate(triplets.tolist()):
-        x, y = pitch * (index % 2), 1.4 * (index // 2) + 0.3
+        x = pitch * (index % 2)
+        y = 1.4 * (index // 2) + 0.3
         _query(canvas, dataset, reference, dataset.texts[text], x, y)
         _image(canvas, dataset, target, x + 1 + TEXT_WIDTH, y)
         if index % 2:
             canvas.plot([x - 0.25] * 2, [y, y + 1], color=GREY, linewidth=1)
         if labels:
-            colour = colours[index] if colours else INK
-            _label(canvas, labels[index], x, y, colour)
+            _label(canvas, labels[index], x, y, colours[index] if colours else INK)
     return figure
 
 
+def retrieval_figure(
+    dataset: Dataset,
+    found: Mapping[str, Tensor],
+    queries: Sequence[int],
+    title: str,
+    ranks: Mapping[str, Tensor] | None = None,
+) -> Figure:
+    """Draw what each model `found` [Q, k] for some of the evaluation queries, with the target's rank [Q] from 0."""
+    subjects = dataset.images.subjects()
+    rankings = []
+    for query in queries:
+        reference, text, target = dataset.evaluation[0].triplets[query].tolist()
+        for model, best in found.items():
+            label = f"{model}: rank {ranks[model][query] + 1}" if ranks else model
+            retrieved = best[query].tolist()
+            also_fit = [
+                image for image in retrieved if image not in (-1, target) and subjects[image] == subjects[target]
+            ]
+            rankings.append(Ranking(label, reference, dataset.texts[text], retrieved, target, also_fit))
+    return ranking_figure(dataset, rankings, title)
+
+
 def ranking_figure(dataset: Dataset, rankings: Sequence[Ranking], title: str) -> Figure:
-    """A row for each query: its reference and text, what was retrieved, and the labelled target."""
+    """Draw a row for each search: its reference and text, what was retrieved, and any labelled target."""
     count = max(len(ranking.retrieved) for ranking in rankings)
     start = 1 + TEXT_WIDTH
     target_x = start + 1.08 * max(count, 3) + 0.35
@@ -64,16 +87,21 @@ def ranking_figure(dataset: Dataset, rankings: Sequence[Ranking], title: str) ->
                 _image(canvas, dataset, image, start + 1.08 * place, y, frame)
         if ranking.target is not None:
             _image(canvas, dataset, ranking.target, target_x, y, BLUE)
-    footer = [(0.0, "" if dataset.of_pairs else "reference"), (start, "retrieved, best first")]
-    footer += [(target_x, "target")] if has_targets else []
-    for x, words in footer:
+    amber = "; amber fits too" if any(ranking.also_fit for ranking in rankings) else ""
+    footer = {
+        0: "" if dataset.of_pairs else "reference",
+        start: f"retrieved, best first{amber}",
+        target_x: "target" if has_targets else "",
+    }
+    for x, words in footer.items():
         canvas.text(x, 1.4 * len(rankings), words, va="top", fontsize=9, style="italic")
     return figure
 
 
 def _canvas(title: str, width: float, height: float) -> tuple[Figure, Axes]:
-    """One set of axes, measured in image widths: far quicker to draw than a subplot for each."""
-    title_inches, inches = 0.55, height * WIDTH / (width + 0.2)
+    """Make one set of axes, measured in image widths, which is far quicker to draw than a subplot for each."""
+    title_inches = 0.55
+    inches = height * WIDTH / (width + 0.2)
     figure = Figure(figsize=(WIDTH, inches + title_inches))
     figure.suptitle(title, y=1 - 0.1 / (inches + title_inches), wrap=True)
     canvas = figure.add_axes((0, 0, 1, inches / (inches + title_inches)), autoscale_on=False)
@@ -91,6 +119,7 @@ def _image(canvas: Axes, dataset: Dataset, image: int, x: float, y: float, frame
 def _query(canvas: Axes, dataset: Dataset, reference: int, text: str, x: float, y: float) -> None:
     if not dataset.of_pairs:
         _image(canvas, dataset, reference, x, y)
+    text = text.encode(errors="replace").decode()  # half of a pasted emoji is no character, and matplotlib refuses it
     words = textwrap.fill(text, 26, max_lines=4, placeholder=" …") or "(no text)"
     middle = x + 1 + TEXT_WIDTH / 2
     canvas.text(middle, y + 0.42, words, ha="center", va="center", fontsize=9, parse_math=False)
