@@ -13,14 +13,15 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from conesep_course.studies.ablations import NoBorrowing
+from conesep_course.studies.claims import DATASETS
+from conesep_course.studies.published import published
 from conesep_lib import ConeSepError, Config, prepare
+from conesep_lib.comparing import gap
 from conesep_lib.composers.features import TrainingSet
 from conesep_lib.methods.conesep_plus import ConeSepPlus
-from conesep_lib.studies.claims import DATASETS
-from conesep_lib.studies.comparing import gap, rows
 from conesep_lib.studies.plans import SEEDS
-from conesep_lib.studies.plus_ablations import NoBorrowing
-from conesep_lib.studies.tables import published
+from conesep_lib.studies.tables import rows
 
 SIGMA = 0.8
 

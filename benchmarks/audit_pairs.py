@@ -25,9 +25,9 @@ from benchmarks.timing import print_header, print_row
 from conesep_lib import Method
 from conesep_lib.audit import Audit, audit, prepare_table
 from conesep_lib.audit.pair_clues import kernel_features
+from conesep_lib.comparing import GapOfShares
 from conesep_lib.composers.features import TrainingSet
 from conesep_lib.methods import links
-from conesep_lib.studies.comparing import GapOfShares
 
 LABEL_SETS = ("aggre_label", "random_label1", "worse_label")
 PENALTIES = (1e-4, 3e-4, 1e-3, 3e-3)  # the values of scikit-learn's C from which cleanlab's classifier is chosen

@@ -14,12 +14,12 @@ from conesep_course.plots import study_plots
 from conesep_course.plots.overview import method_figure
 from conesep_course.plots.pictures import triplet_figure
 from conesep_course.plots.style import KIND_COLOURS, as_png
+from conesep_course.studies.claims import SETTINGS, by_setting
+from conesep_course.studies.plans import STUDIES
+from conesep_course.studies.published import markdown, published
 from conesep_lib.datasets import load_dataset
 from conesep_lib.datasets.settings import DataSettings
-from conesep_lib.studies.claims import SETTINGS, by_setting
-from conesep_lib.studies.comparing import markdown, rows, summary
-from conesep_lib.studies.plans import STUDIES
-from conesep_lib.studies.tables import published
+from conesep_lib.studies.tables import rows, summary
 
 ROOT = Path(__file__).parent.parent
 PAGES = (ROOT / "README.md", ROOT / "docs" / "results.md", ROOT / "docs" / "pairs.md")

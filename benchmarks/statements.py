@@ -22,8 +22,8 @@ import jupytext
 import nbformat
 import pandas as pd
 
-from conesep_lib.studies.comparing import HIGHER, LOWER, TRIVIAL, UNCLEAR, Gap, by_seed, gap
-from conesep_lib.studies.tables import published
+from conesep_course.studies.published import by_seed, published
+from conesep_lib.comparing import HIGHER, LOWER, TRIVIAL, UNCLEAR, Gap, gap
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("notebooks/*.py"))]

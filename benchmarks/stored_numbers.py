@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from conesep_course.studies.plans import STUDIES
 from conesep_lib import Config, Method, prepare, train
 from conesep_lib._support import devices
 from conesep_lib.backbones.feature_table import FeatureTable
@@ -23,8 +24,8 @@ from conesep_lib.composers.features import Features, TrainingSet
 from conesep_lib.datasets import corruption, load_dataset
 from conesep_lib.methods import method_class, method_names
 from conesep_lib.runs import train_comparison
-from conesep_lib.studies.measure import Bench
-from conesep_lib.studies.plans import STUDIES, Trial
+from conesep_lib.studies.grid import Bench
+from conesep_lib.studies.plans import Trial
 from conesep_lib.training import Trainer
 
 Numbers = dict[str, float]

@@ -67,20 +67,23 @@ from conesep_course.parameters import read_parameters
 from conesep_course.plots import study_plots as plots
 from conesep_course.plots.style import show
 from conesep_course.plots.widgets import explore
+from conesep_course.studies import plans
+from conesep_course.studies.claims import by_setting, claims, side_by_side
+from conesep_course.studies.costs import costs
+from conesep_course.studies.published import by_seed, markdown, published
 from conesep_lib import Config, prepare
-from conesep_lib.studies import plans, results_folder
-from conesep_lib.studies.claims import by_setting, claims, side_by_side
-from conesep_lib.studies.comparing import by_seed, gap, markdown, noise_name, rows, summary
-from conesep_lib.studies.costs import costs
+from conesep_lib.comparing import gap
+from conesep_lib.studies import results_folder
 from conesep_lib.studies.grid import Grid
-from conesep_lib.studies.tables import published
+from conesep_lib.studies.plans import HALF_BLIND, NOISES, Selection
+from conesep_lib.studies.tables import noise_name, rows, summary
 
 of_a_run = ["dataset", "data_root", "missing_images", "backbone", "epochs", "batch_size", "device"]
 given = read_parameters(globals(), [*of_a_run, "studies", "methods", "sigmas", "seeds", "workers", "results_dir"])
 config = Config(**{name: given[name] for name in of_a_run})
 redoing = studies != "none"
 at_defaults = config.identity == Config().identity
-selection = plans.Selection(studies if redoing else "all", methods, sigmas, seeds)  # bad values stop here
+selection = Selection(studies if redoing else "all", methods, sigmas, seeds)  # bad values stop here
 if redoing:
     selection.trials(config)
     grid = Grid(config, results_folder(str(results_dir)), workers)
@@ -240,7 +243,7 @@ for name, measure, differences in examples:
 
 # %%
 show(plots.main_figure(tables["main"], "The score of every method after the last epoch, in three settings"), "05_main")
-half_blind = {name: summary(rows(runs, label=tuple(plans.HALF_BLIND))) for name, runs in settings.items()}
+half_blind = {name: summary(rows(runs, label=tuple(HALF_BLIND))) for name, runs in settings.items()}
 print(pd.concat(half_blind).to_string())
 
 # %% [markdown]
@@ -334,7 +337,7 @@ explore(
     "05_explore",
     setting=ipywidgets.Dropdown(options=list(settings), description="setting"),
     noise=ipywidgets.Dropdown(
-        options=[(noise_name(*each), each) for each in plans.NOISES], index=2, description="noise"
+        options=[(noise_name(*each), each) for each in NOISES], index=2, description="noise"
     ),
     measure=ipywidgets.Dropdown(
         options=[(name, key) for key, name in plots.MEASURES.items()], index=1, description="measure"

@@ -52,10 +52,11 @@ from conesep_course.exercises.pairs import check_crossing, check_hardest_negativ
 from conesep_course.plots import pair_plots as plots
 from conesep_course.plots.style import show
 from conesep_course.plots.widgets import explore
+from conesep_course.studies.published import published
 from conesep_lib import Config, prepare
+from conesep_lib.comparing import HIGHER, gap
 from conesep_lib.datasets import wardrobe
-from conesep_lib.studies.comparing import HIGHER, gap, rows, summary
-from conesep_lib.studies.tables import published
+from conesep_lib.studies.tables import rows, summary
 
 torch.set_num_threads(1)  # models this small gain nothing from more
 

@@ -48,13 +48,13 @@ from conesep_course.plots import study_plots as plots
 from conesep_course.plots.pictures import triplet_figure
 from conesep_course.plots.style import show
 from conesep_course.plots.widgets import explore
+from conesep_course.studies.plans import PLUS_ABLATIONS
+from conesep_course.studies.published import published
 from conesep_lib import Config, prepare
 from conesep_lib.methods import links
 from conesep_lib.nbl import robust_loss
 from conesep_lib.similarity import cosines
-from conesep_lib.studies.comparing import rows
-from conesep_lib.studies.plans import PLUS_ABLATIONS
-from conesep_lib.studies.tables import published
+from conesep_lib.studies.tables import rows
 
 # %% tags=["nbval-ignore-output"]
 SIGMA = 0.8  # a third each of wrong references, wrong texts and wrong targets

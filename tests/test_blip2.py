@@ -15,13 +15,13 @@ from tiny_models import IMAGE_SIZE, write_tiny_blip2
 from torch.nn.functional import normalize
 from transformers import AutoTokenizer, Blip2ForImageTextRetrieval, BlipImageProcessorPil
 
+from conesep_course.studies.ablations import ConeSepNoDropout
 from conesep_lib import ConeSepError, Config, load_run, prepare, train
 from conesep_lib.backbones.base import Backbone
 from conesep_lib.backbones.cache import FeatureCache
 from conesep_lib.composers import build_composer, qformer
 from conesep_lib.datasets.files import inspect_files
 from conesep_lib.methods.infonce import InfoNCE
-from conesep_lib.studies.no_dropout import ConeSepNoDropout
 
 CPU = torch.device("cpu")
 TOPS, BOTTOMS = ("red", "green", "blue", "yellow"), ("black", "white", "magenta", "cyan")

@@ -17,7 +17,7 @@ from conesep_lib import ConeSepLoss, Config, load_run, prepare, train
 from conesep_lib.audit import Review, audit, compare, describe_table, find_wrong, write_audit, write_cleaned
 from conesep_lib.composers import qformer
 from conesep_lib.methods import method_class, method_names
-from conesep_lib.studies.measure import Bench
+from conesep_lib.studies.grid import Bench
 from conesep_lib.studies.plans import Trial
 
 needs_cuda = pytest.mark.skipif(REAL.type != "cuda", reason="no CUDA card")

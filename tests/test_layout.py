@@ -10,7 +10,7 @@ from lesson_tools import ROOT
 PACKAGE = ROOT / "conesep_lib"
 PAPER = ["similarity", "noise", "gfq", "nbl", "sinkhorn", "btu", "loss"]
 STEPS = [*PAPER, "errors", "_support", "datasets", "backbones", "composers", "config", "methods", "training"]
-STEPS += ["evaluation", "experiment", "runs", "distributed", "audit", "studies"]
+STEPS += ["evaluation", "experiment", "runs", "distributed", "comparing", "audit", "studies"]
 FILES = {
     ".".join(f.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): f for f in PACKAGE.rglob("*.py")
 }

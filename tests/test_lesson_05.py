@@ -13,10 +13,11 @@ from tiny_models import write_tiny_clip
 from benchmarks.statements import lead, runs
 from conesep_course.exercises import studies as checks
 from conesep_course.plots import study_plots
-from conesep_lib.studies import plans
-from conesep_lib.studies.claims import by_setting
-from conesep_lib.studies.comparing import LOWER, UNCLEAR, gap, rows
-from conesep_lib.studies.tables import published, read_table
+from conesep_course.studies import plans
+from conesep_course.studies.claims import by_setting
+from conesep_course.studies.published import published
+from conesep_lib.comparing import LOWER, UNCLEAR, gap
+from conesep_lib.studies.tables import read_table, rows
 
 LESSON = "05_benchmark"
 PLAUSIBLE_MISTAKES = {

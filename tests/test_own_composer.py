@@ -13,10 +13,10 @@ from tiny_models import write_tiny_hf_clip
 from torch import nn
 
 from benchmarks.stored_numbers import PlainNetwork
+from conesep_course.studies.ablations import NoNegativePrompt
 from conesep_lib import ConeSepError, Config, Method, Verdict, load_run, prepare, train
 from conesep_lib.methods import method_class, method_names
 from conesep_lib.methods.infonce import InfoNCE
-from conesep_lib.studies.ablations import NoNegativePrompt
 from conesep_lib.studies.grid import Grid
 from conesep_lib.studies.plans import Selection
 

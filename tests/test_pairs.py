@@ -20,8 +20,8 @@ from conesep_lib.datasets import corruption, load_dataset, wardrobe
 from conesep_lib.datasets.base import Queries
 from conesep_lib.evaluation.scores import pair_recalls
 from conesep_lib.studies.grid import Grid
-from conesep_lib.studies.latex import write_latex
 from conesep_lib.studies.plans import Selection
+from conesep_lib.studies.tables import write_latex
 
 ON_PAIRS = ["infonce", "robust", "small_loss", "ncr", "conesep", "conesep_plus", "conesep_one_column"]
 ON_PAIRS += ["conesep_random", "conesep_one_column_random", "oracle"]

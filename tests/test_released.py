@@ -78,9 +78,9 @@ def test_an_unfinished_run_over_clip_keeps_its_composer():
 
 @pytest.mark.slow
 def test_a_grid_table_opens_and_its_rows_are_not_trained_again(tmp_path, monkeypatch):
-    grid, plans, measure = (import_module(f"conesep_lib.studies.{name}") for name in ("grid", "plans", "measure"))
+    grid, plans = (import_module(f"conesep_lib.studies.{name}") for name in ("grid", "plans"))
     folder = shutil.copytree(RELEASED / "grid", tmp_path / "grid")
-    monkeypatch.setattr(measure.Bench, "measure", lambda *_: pytest.fail("trained again"))
+    monkeypatch.setattr(grid.Bench, "measure", lambda *_: pytest.fail("trained again"))
     table = grid.Grid(Config(epochs=1, device="cpu"), folder).run(plans.Selection("main", "infonce", 0.8, 0))["main"]
     header, row = ((RELEASED / "grid" / "main.csv").read_text().splitlines()[line].split(",") for line in (0, 1))
     assert table["score"].tolist() == [float(row[header.index("score")])]

@@ -9,7 +9,7 @@ import torch
 from colour_table import chain, colour_changes, prepared  # noqa: F401
 
 from conesep_course.plots.review_widgets import ReviewWidget
-from conesep_lib import ConeSepError, load_run, train
+from conesep_lib import ConeSepError, comparing, load_run, train
 from conesep_lib.audit import (
     Review,
     audit,
@@ -22,7 +22,6 @@ from conesep_lib.audit import (
 )
 from conesep_lib.audit.proof import SMALLEST_GAP, Comparison, like_for_like
 from conesep_lib.experiment import Experiment
-from conesep_lib.studies import comparing
 
 DECISIONS = {2: "keep", 3: "drop", 4: "exchange", 5: "text: =是红色的, 🙂", 6: "target: 40.png"}
 

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from benchmarks import statements
-from conesep_lib.studies import comparing
+from conesep_lib import comparing
 
 
 @pytest.mark.parametrize("page", statements.PAGES, ids=lambda page: page.name)

@@ -10,10 +10,11 @@ import torch
 from tiny_datasets import write_embeddings
 from torch.testing import assert_close
 
+from conesep_course.studies import ablations
 from conesep_lib import prepare
 from conesep_lib.methods.conesep import ConeSep
 from conesep_lib.methods.conesep_plus import ConeSepPlus
-from conesep_lib.studies import ablations, half_blind, no_dropout, plus_ablations, why_btu
+from conesep_lib.studies.plans import ImageOnly, TextOnly
 from conesep_lib.training import Trainer
 
 
@@ -22,7 +23,7 @@ def varied(variant, **settings):
     return Trainer(plain.composer, variant(plain.config, plain.data, plain.composer))
 
 
-@pytest.mark.parametrize("variant", [no_dropout.InfoNCENoDropout, no_dropout.ConeSepNoDropout])
+@pytest.mark.parametrize("variant", [ablations.InfoNCENoDropout, ablations.ConeSepNoDropout])
 def test_without_dropout_two_training_passes_agree(variant):
     plain = synthetic.trainer()
     composer, batch = plain.composer.train(), plain.data.batch(torch.arange(8))
@@ -31,7 +32,7 @@ def test_without_dropout_two_training_passes_agree(variant):
     assert composer.query(batch.reference, batch.text).equal(composer.query(batch.reference, batch.text))
 
 
-@pytest.mark.parametrize(("variant", "unseen"), [(half_blind.ImageOnly, 1), (half_blind.TextOnly, 0)])
+@pytest.mark.parametrize(("variant", "unseen"), [(ImageOnly, 1), (TextOnly, 0)])
 def test_a_half_blind_query_ignores_one_input_and_heeds_the_other(variant, unseen):
     trainer = varied(variant, epochs=1).fit()
     batch = trainer.data.batch(torch.arange(8))
@@ -98,9 +99,9 @@ def test_without_anchors_the_labels_are_a_plan_over_the_targets():
     ("variant", "expected"),
     [
         (ConeSepPlus, [0.4 + 0.32 * 0.6, 0.3, 0.36 * 0.2]),
-        (plus_ablations.NoPardon, [0.4, 0.3, 0.36 * 0.2]),
-        (plus_ablations.NoTextAlone, [0.4 + 0.32 * 0.6, 0, 0.36 * 0.2]),
-        (plus_ablations.NoBorrowing, [0.4 + 0.32 * 0.6, 0.3, 0]),
+        (ablations.NoPardon, [0.4, 0.3, 0.36 * 0.2]),
+        (ablations.NoTextAlone, [0.4 + 0.32 * 0.6, 0, 0.36 * 0.2]),
+        (ablations.NoBorrowing, [0.4 + 0.32 * 0.6, 0.3, 0]),
     ],
 )
 def test_each_ablation_of_conesep_plus_drops_one_weight(variant, expected):
@@ -111,7 +112,7 @@ def test_each_ablation_of_conesep_plus_drops_one_weight(variant, expected):
 
 def test_over_a_shared_space_conesep_plus_moves_from_l_robust_to_infonce(tmp_path):
     plain = prepare(synthetic.on_embeddings(write_embeddings(tmp_path / "own.npz", shared_space=True), sigma=0))
-    for variant, loss in ((ConeSepPlus, "infonce"), (plus_ablations.NoInfoNCE, "robust")):
+    for variant, loss in ((ConeSepPlus, "infonce"), (ablations.NoInfoNCE, "robust")):
         ours, theirs = plain.trainer(variant=variant), plain.replace(method=loss).trainer()
         ours.method.belief[:] = torch.tensor([1.0, 0, 0, 0])
         batch = plain.data.batch(torch.arange(32))
@@ -121,7 +122,7 @@ def test_over_a_shared_space_conesep_plus_moves_from_l_robust_to_infonce(tmp_pat
 @pytest.mark.parametrize("shared_space", [True, False])
 def test_the_untrained_model_votes_only_over_a_shared_space_and_changes_no_weight(shared_space, tmp_path):
     plain = prepare(synthetic.on_embeddings(write_embeddings(tmp_path / "own.npz", shared_space=shared_space)))
-    ours, without = (plain.trainer(variant=each) for each in (ConeSepPlus, plus_ablations.NoUntrainedVote))
+    ours, without = (plain.trainer(variant=each) for each in (ConeSepPlus, ablations.NoUntrainedVote))
     before = plain.replace(method="infonce").trainer().judge().similarity.numpy()
     assert_close(ours.fit().composer.state_dict(), without.fit().composer.state_dict(), rtol=0, atol=0)
     rest = without.judge().trust.numpy()

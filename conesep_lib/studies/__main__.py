@@ -16,16 +16,14 @@ from conesep_lib._support.storage import project_root
 from conesep_lib.backbones.families import SUITED
 from conesep_lib.config import Config
 from conesep_lib.errors import ConeSepError
-from conesep_lib.studies.comparing import gaps_to, rows, summary
 from conesep_lib.studies.grid import Grid
-from conesep_lib.studies.latex import write_latex
-from conesep_lib.studies.plans import STUDIES, Selection
-from conesep_lib.studies.tables import read_table
+from conesep_lib.studies.plans import Selection, all_studies
+from conesep_lib.studies.tables import gaps_to, read_table, rows, summary, write_latex
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m conesep_lib.studies", description=__doc__)
-    parser.add_argument("studies", nargs="*", metavar="STUDY", help=f"from {', '.join(STUDIES)}; by default all")
+    parser.add_argument("studies", nargs="*", metavar="STUDY", help=f"from {', '.join(all_studies())}; by default all")
     parser.add_argument("--dataset", default="wardrobe")
     parser.add_argument("--data-root", default="")
     parser.add_argument("--backbone", help="by default small, or none for embeddings")

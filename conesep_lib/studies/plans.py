@@ -5,12 +5,15 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
+from conesep_lib.composers import Composer
+from conesep_lib.composers.features import TrainingSet
 from conesep_lib.config import Config
 from conesep_lib.errors import ConeSepError
 from conesep_lib.methods import chosen_method, method_names
 from conesep_lib.methods.base import Method
-from conesep_lib.methods.conesep_release import PixelNoiseBoundary
-from conesep_lib.studies import ablations, half_blind, no_dropout, plus_ablations
+from conesep_lib.methods.robust import Robust
 
 SEEDS = (0, 1, 2)
 TUNING = {"seed": 100, "holdout": 0.2}  # a seed that no reported run uses
@@ -46,70 +49,35 @@ class Trial:
         return " ".join([*([self.variant.__name__] if self.variant else []), *map(str, self.composer.values())])
 
 
+class HalfBlind(Robust):
+    """L_robust with one input of the query zeroed, in training and in evaluation alike."""
+
+    tasks = ("triplets",)
+    gains: tuple[int, int]  # on the reference and on the text
+
+    def __init__(self, config: Config, data: TrainingSet, composer: Composer) -> None:
+        super().__init__(config, data, composer)
+        compose, (image_gain, text_gain) = composer.compose, self.gains
+
+        def blinded(reference: Tensor, words: Tensor, with_negative: bool = False) -> Tensor:
+            return compose(image_gain * reference, text_gain * words, with_negative)
+
+        composer.compose = blinded  # type: ignore[method-assign]
+
+
+class ImageOnly(HalfBlind):
+    gains = (1, 0)
+
+
+class TextOnly(HalfBlind):
+    gains = (0, 1)
+
+
 Arms = dict[str, dict[str, Any]]  # label → settings, and perhaps a "variant" or a "composer"
 
-HALF_BLIND = {"image_only": half_blind.ImageOnly, "text_only": half_blind.TextOnly}
+HALF_BLIND = {"image_only": ImageOnly, "text_only": TextOnly}
 MAIN: Arms = {name: {"method": name} for name in method_names()}
 MAIN |= {name: {"method": "robust", "variant": variant} for name, variant in HALF_BLIND.items()}
-ABLATIONS: Arms = {
-    "conesep": {},
-    "Gaussian sampling": {"sampler": "empirical"},
-    "the boundary": {"variant": ablations.NoBoundary},
-    "the fidelity": {"variant": ablations.NoFidelity},
-    "the negative prompt": {"variant": ablations.NoNegativePrompt},
-    "L_inter": {"nu": 0},
-    "L_intra": {"zeta": 0},
-    "the transport plan": {"gamma": 0},
-    "the mask": {"variant": ablations.NoMask},
-    "L_ul": {"kappa": 0},
-    "L_robust": {"variant": ablations.NoRobust},
-}
-CHOICES: Arms = {
-    "conesep": {},
-    "half of each batch is noisy": {"partition": "share"},
-    "L_robust on all rows": {"variant": ablations.RobustOnAllRows},
-    "a boundary from pixel noise": {"variant": PixelNoiseBoundary},
-    "no factor w": {"balance": False},
-}
-SWEPT = {"omega": (0, 0.5, 1), "kappa": (0, 0.5, 1)}
-SWEEPS: Arms = {f"{name} {value}": {name: value} for name, values in SWEPT.items() for value in values}
-HELD_OUT: dict[str, Any] = {"holdout": TUNING["holdout"]}  # these arms are designs, so they never see evaluation data
-PARTITIONS: Arms = {
-    "conesep": HELD_OUT,
-    "without dropout": HELD_OUT | {"variant": ablations.JudgedWithoutDropout},
-    "over all epochs so far": HELD_OUT | {"variant": ablations.JudgedOverEpochs},
-    "at random": HELD_OUT | {"method": "conesep_random"},
-}
-DROPOUT: Arms = {
-    "infonce, no dropout": {"method": "infonce", "variant": no_dropout.InfoNCENoDropout},
-    "infonce": {"method": "infonce"},
-    "conesep, no dropout": {"variant": no_dropout.ConeSepNoDropout},
-    "conesep": {},
-}
-PLUS: dict[str, Any] = {"method": "conesep_plus"}
-PLUS_ABLATIONS: Arms = {
-    "conesep_plus": PLUS,
-    "the links": {"method": "small_loss"},
-    "the text alone": PLUS | {"variant": plus_ablations.NoTextAlone},
-    "the borrowed text": PLUS | {"variant": plus_ablations.NoBorrowing},
-    "the pardon": PLUS | {"variant": plus_ablations.NoPardon},
-}
-PLUS_ALIGNED: Arms = {
-    "conesep_plus": PLUS,
-    "the move to InfoNCE": PLUS | {"variant": plus_ablations.NoInfoNCE},
-    "the untrained model's vote": PLUS | {"variant": plus_ablations.NoUntrainedVote},
-}
-
-STARTS: Arms = {
-    "": {},
-    ", from the plain sum": {"kind": "combiner", "shared_space": True},
-    ", from scratch": {"kind": "combiner"},
-}
-WHY_BACKBONE: Arms = {
-    name + start: {"method": name, "composer": composer}
-    for start, composer in STARTS.items()
-    for name in ("infonce", "robust", "tme", "conesep")
-}
 
 
 class Study(NamedTuple):
@@ -125,17 +93,13 @@ class Study(NamedTuple):
         return trials
 
 
-STUDIES = {
-    "main": Study(MAIN, NOISES),
-    "choices": Study(CHOICES, (("mixed", 0.0), ("mixed", 0.8))),
-    "ablations": Study(ABLATIONS, (("mixed", 0.8),)),
-    "sweeps": Study(SWEEPS, (("mixed", 0.8),)),
-    "partitions": Study(PARTITIONS, (("mixed", 0.8),)),
-    "dropout": Study(DROPOUT, (("mixed", 0.5),)),
-    "plus": Study(PLUS_ABLATIONS, (("mixed", 0.0), ("mixed", 0.8))),
-    "aligned": Study(PLUS_ALIGNED, (("mixed", 0.0), ("mixed", 0.5), ("realistic", 0.3))),
-    "start": Study(WHY_BACKBONE, (("mixed", 0.8),)),
-}
+def all_studies() -> dict[str, Study]:
+    """Return the main study and those of the lessons, by name."""
+    from conesep_course.studies.plans import STUDIES  # which imports this module
+
+    return STUDIES
+
+
 NEEDS_SHARED_SPACE = ("aligned", "start")
 
 
@@ -173,7 +137,10 @@ class Selection:
         noises: object = "all",
         options: object = "",
     ) -> None:
-        self.studies, self.every_study = _values("studies", studies, _known_study) or list(STUDIES), studies == "all"
+        self.studies, self.every_study = (
+            _values("studies", studies, _known_study) or list(all_studies()),
+            studies == "all",
+        )
         self.sigmas = _values("sigmas", sigmas, lambda sigma: Config(sigma=sigma).sigma)
         self.seeds = _values("seeds", seeds, lambda seed: Config(seed=seed).seed) or list(SEEDS)
         self.noises = _values("noises", noises, lambda noise: Config(noise=noise).own("noise") or noise)
@@ -190,8 +157,8 @@ class Selection:
                 if self.every_study:
                     continue
                 raise ConeSepError(f"studies: {name} needs {need}.")
-            arms = STUDIES[name].arms | (self.own_arms if name == "main" else {})
-            planned = Study(arms, self._cells(STUDIES[name].noises, base, task))(base, tuple(self.seeds))
+            arms = all_studies()[name].arms | (self.own_arms if name == "main" else {})
+            planned = Study(arms, self._cells(all_studies()[name].noises, base, task))(base, tuple(self.seeds))
             wanted = [trial for trial in planned if trial.method in self.methods]
             if self.every_method:  # one that was asked for by name is refused, with its reason
                 wanted = [trial for trial in wanted if _can_run(trial, task)]
@@ -237,8 +204,8 @@ def _unmet_need(study: str, shared_space: bool, task: str) -> str:
 
 
 def _known_study(name: str) -> str:
-    if name not in STUDIES:
-        raise ConeSepError(f"study: {name!r} is not valid; give all, or some of {', '.join(STUDIES)}.")
+    if name not in all_studies():
+        raise ConeSepError(f"study: {name!r} is not valid; give all, or some of {', '.join(all_studies())}.")
     return name
 
 

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from conesep_course.plots import pictures
 from conesep_course.plots.style import AMBER, BLUE, GREY, INK, KIND_COLOURS, KIND_LABELS, panels
+from conesep_course.studies.claims import PEAKS, by_setting
+from conesep_course.studies.plans import SWEPT
 from conesep_lib.datasets import Dataset
 from conesep_lib.evaluation import Retrieval
 from conesep_lib.noise import KINDS
-from conesep_lib.studies.claims import PEAKS, by_setting
-from conesep_lib.studies.comparing import noise_name, rows
-from conesep_lib.studies.plans import NOISES, SWEPT
+from conesep_lib.studies.plans import NOISES
+from conesep_lib.studies.tables import noise_name, rows
 
 BASELINES = ["infonce", "sprc", "robust", "small_loss", "tme", "habit", "intent", "conesep_release"]
 METHODS = [*BASELINES, "conesep", "conesep_plus", "conesep_random", "oracle"]

@@ -1,4 +1,4 @@
-"""ConeSep with one part changed, where no setting can express the change."""
+"""Methods with one part changed, where no setting can express the change."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,10 @@ from conesep_lib.composers.features import Batch, TrainingSet
 from conesep_lib.composers.inference import inferring
 from conesep_lib.config import Config
 from conesep_lib.loss import ConeSepLoss
+from conesep_lib.methods.base import Method
 from conesep_lib.methods.conesep import ConeSep
+from conesep_lib.methods.conesep_plus import ConeSepPlus
+from conesep_lib.methods.infonce import InfoNCE
 from conesep_lib.similarity import paired_cosines
 
 
@@ -93,3 +96,48 @@ class JudgedOverEpochs(ConeSep):
         self.total[batch.ids] += gfq.fidelity(matching, boundary)
         self.visits[batch.ids] += 1
         return self.split(self.total[batch.ids] / self.visits[batch.ids])
+
+
+# With the composer's dropout off: how much of a method's lead would plain regularisation give?
+
+
+class NoDropout(Method):
+    def __init__(self, config: Config, data: TrainingSet, composer: Composer) -> None:
+        super().__init__(config, data, composer)
+        composer.set_dropout(0.0)
+
+
+class InfoNCENoDropout(NoDropout, InfoNCE):
+    pass
+
+
+class ConeSepNoDropout(NoDropout, ConeSep):
+    pass
+
+
+# `conesep_plus` with one part taken out. Without the links it is `small_loss`.
+
+
+class NoTextAlone(ConeSepPlus):
+    def weights(self, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        whole, text_alone, borrowed = super().weights(ids)
+        return whole, 0 * text_alone, borrowed
+
+
+class NoBorrowing(ConeSepPlus):
+    def weights(self, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        whole, text_alone, borrowed = super().weights(ids)
+        return whole, text_alone, 0 * borrowed
+
+
+class NoPardon(ConeSepPlus):
+    def weights(self, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return self.belief[ids, 0], *super().weights(ids)[1:]
+
+
+class NoInfoNCE(ConeSepPlus):
+    blends_infonce = False
+
+
+class NoUntrainedVote(ConeSepPlus):
+    untrained_vote = 0.0

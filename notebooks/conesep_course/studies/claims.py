@@ -5,8 +5,10 @@ from typing import Any
 
 import pandas as pd
 
-from conesep_lib.studies.comparing import FAILS, HOLDS, Gap, best_of, by_seed, gap, rows
-from conesep_lib.studies.plans import ABLATIONS, SWEPT
+from conesep_course.studies.plans import ABLATIONS, SWEPT
+from conesep_course.studies.published import best_of, by_seed
+from conesep_lib.comparing import FAILS, HOLDS, Gap, gap
+from conesep_lib.studies.tables import rows
 
 RIVALS = ["tme", "habit", "intent", "sprc"]
 DATASETS = {"wardrobe": "wardrobe", "shoes": "Shoes at 128 px"}
