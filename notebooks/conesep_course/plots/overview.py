@@ -1,62 +1,71 @@
 """One figure of the whole method. Its insets are the library's own maths, on a made-up batch of six."""
 
-from typing import Any
-
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import FancyBboxPatch, Rectangle
+from torch import Tensor
 
 from conesep_course.plots.style import AMBER, BLUE, GREY, INK, KIND_COLOURS, WIDTH
 from conesep_lib import btu, gfq
 from conesep_lib.datasets import wardrobe
 from conesep_lib.datasets.settings import DataSettings
 
-CLEAN, NOISY = KIND_COLOURS["clean"], KIND_COLOURS["text"]
+CLEAN = KIND_COLOURS["clean"]
+NOISY = KIND_COLOURS["text"]
 BOXES = {  # left, bottom, width, height, heading
     "batch": (0.1, 0.15, 2.25, 3.6, "A batch, partly wrong"),
-    "GFQ": (3.15, 2.05, 2.0, 1.7, "GFQ: whom to trust"),
-    "NBL": (3.15, 0.15, 2.0, 1.7, "NBL: an anchor for each"),
-    "BTU": (5.6, 1.15, 1.85, 2.0, "BTU: transport"),
-    "loss": (7.8, 0.15, 1.1, 3.6, "The loss"),
+    "GFQ": (3.05, 2.05, 2.0, 1.7, "GFQ: whom to trust"),
+    "NBL": (3.05, 0.15, 2.0, 1.7, "NBL: an anchor for each"),
+    "BTU": (5.35, 1.05, 1.85, 1.85, "BTU: transport"),
+    "loss": (7.5, 0.15, 1.4, 3.6, "The loss"),
 }
-MATCHING, BOUNDARY = torch.tensor([0.75, 0.3, 0.62, 0.1, 0.68, -0.05]), 0.2
+ARROWS = (  # left, right, height, label
+    (2.35, 3.05, 2.9, "$F_c, F_t$"),
+    (2.35, 3.05, 1.0, "$F_c, F_{neg}$"),
+    (5.05, 7.5, 3.2, "the rows that GFQ calls clean"),
+    (5.05, 5.35, 2.45, ""),
+    (5.05, 5.35, 1.45, ""),
+    (7.2, 7.5, 2.2, "$Y$"),
+    (5.05, 7.5, 0.55, "the anchors' losses"),
+)
+LOSS = (  # height, words, size
+    (3.15, "$L_{robust}$", 12),
+    (2.88, "on the clean rows", 8.5),
+    (2.2, r"$+\ w\,\kappa\, L_{ul}$", 12),
+    (1.75, r"$+\ w\,\zeta\, L_{intra}$", 12),
+    (1.25, "$w$, the mean $p_{ii}$,\nis our addition", 8.5),
+    (0.5, "in the warm-up:\nall rows, and\n$\\nu L_{inter}$ for $\\kappa L_{ul}$", 8.5),
+)
+MATCHING = torch.tensor([0.75, 0.26, 0.62, 0.1, 0.68, -0.05])  # S_ii
+BOUNDARY = 0.2
 
 
 def method_figure(*lit: str) -> Figure:
-    """With some of BOXES named, the others are dimmed."""
+    """Draw the method. If some of BOXES are named, the others are dimmed."""
     figure = Figure(figsize=(WIDTH, 4.25))
     figure.suptitle("ConeSep finds the doubtful triplets, and sends their queries to an anchor", y=0.98)
     canvas = figure.add_axes((0, 0, 1, 3.85 / 4.25), xlim=(0, WIDTH), ylim=(0, 3.85), autoscale_on=False)
     canvas.set_axis_off()
-    clean = gfq.partition(gfq.fidelity(MATCHING, BOUNDARY), 0.5, generator=torch.Generator().manual_seed(0))
+    clean = gfq.partition(gfq.fidelity(MATCHING, BOUNDARY), 0.5)
+    colours = [CLEAN if kept else NOISY for kept in clean]
     _batch(canvas)
-    _split(canvas, clean)
+    _split(canvas, colours)
     _anchor(canvas)
-    _plan(canvas, clean)
-    canvas.text(
-        8.35,
-        1.85,
-        "$L_{robust}$\n\n$+\\ \\kappa\\, L_{ul}$\n\n$+\\ \\zeta\\, L_{intra}$",
-        ha="center",
-        va="center",
-        fontsize=12,
-    )
-    canvas.text(8.35, 0.25, "in warm-up,\n$\\nu L_{inter}$ for $\\kappa L_{ul}$", ha="center", va="bottom", fontsize=8)
-    arrows = [((2.35, 2.9), (3.15, 2.9), "$F_c, F_t$"), ((2.35, 1.0), (3.15, 1.0), "$F_c, F_{neg}$")]
-    arrows += [((5.15, 2.7), (5.6, 2.7), ""), ((5.15, 1.5), (5.6, 1.5), ""), ((7.45, 1.85), (7.8, 1.85), "$Y$")]
-    arrows += [((5.15, 0.6), (7.8, 0.6), "NBL's losses train on every row")]
-    for start, end, label in arrows:
-        _arrow(canvas, start, end, INK)
-        canvas.text((start[0] + end[0]) / 2, start[1] + 0.07, label, ha="center", va="bottom", fontsize=9)
-    canvas.text(2.75, 1.95, "composer", ha="center", va="center", rotation=90, style="italic")
+    _plan(canvas, clean, colours)
+    for y, words, size in LOSS:
+        canvas.text(8.2, y, words, ha="center", va="center", fontsize=size)
+    for left, right, y, label in ARROWS:
+        _arrow(canvas, (left, y), (right, y), INK)
+        canvas.text((left + right) / 2, y + 0.07, label, ha="center", va="bottom", fontsize=9)
+    canvas.text(2.7, 1.95, "composer", ha="center", va="center", rotation=90, style="italic")
     for name, (x, y, width, height, heading) in BOXES.items():
-        edge, thickness = (BLUE, 2.5) if name in lit else (GREY, 1)
-        canvas.add_patch(
-            FancyBboxPatch((x, y), width, height, "round,pad=0,rounding_size=0.1", fill=False, ec=edge, lw=thickness)
-        )
+        outline = FancyBboxPatch((x, y), width, height, "round,pad=0,rounding_size=0.1", fill=False, ec=GREY)
+        canvas.add_patch(outline)
         canvas.text(x + width / 2, y + height - 0.1, heading, ha="center", va="top", weight="bold", fontsize=9.5)
-        if lit and name not in lit:
+        if name in lit:
+            outline.set(edgecolor=BLUE, linewidth=2.5)
+        elif lit:
             canvas.add_patch(Rectangle((x, y), width, height, color="white", alpha=0.65, linewidth=0, zorder=5))
     return figure
 
@@ -66,45 +75,48 @@ def _arrow(canvas: Axes, start: tuple[float, float], end: tuple[float, float], c
 
 
 def _batch(canvas: Axes) -> None:
+    """Draw four triplets. The second is given a wrong text, and the fourth a wrong target."""
     dataset = wardrobe.read(DataSettings())
-    rows = [row for row in dataset.train[::61].tolist() if len(dataset.texts[row[1]]) < 11][:5]
+    rows = [row for row in dataset.train[::61].tolist() if len(dataset.texts[row[1]]) < 11]
     for place, (reference, text, target) in enumerate(rows[:4]):
-        y, wrong = 2.7 - 0.75 * place, place % 2 == 1
+        y = 2.7 - 0.75 * place
         for x, image in ((0.2, reference), (1.7, rows[4][2] if place == 3 else target)):
             canvas.imshow(dataset.images.open(image), extent=(x, x + 0.55, y, y + 0.55), aspect="auto")
         canvas.text(1.225, y + 0.36, "is a bag" if place == 1 else dataset.texts[text], ha="center", fontsize=9)
-        _arrow(canvas, (0.9, y + 0.25), (1.55, y + 0.25), NOISY if wrong else CLEAN)
-        canvas.text(1.225, y + 0.03, "wrong" * wrong, ha="center", color=NOISY, fontsize=8)
+        _arrow(canvas, (0.9, y + 0.25), (1.55, y + 0.25), NOISY if place % 2 else CLEAN)
+        if place % 2:
+            canvas.text(1.225, y + 0.03, "wrong", ha="center", color=NOISY, fontsize=8)
 
 
-def _split(canvas: Axes, clean: torch.Tensor) -> None:
-    def height(similarity: Any) -> Any:
-        return 2.35 + 1.2 * similarity
-
-    canvas.scatter(torch.linspace(3.4, 4.3, 6), height(MATCHING), c=[CLEAN if kept else NOISY for kept in clean])
-    canvas.plot([3.3, 4.4], [height(BOUNDARY)] * 2, ":", color=INK, linewidth=1)
-    for label, similarity, colour in (("clean", 0.68, CLEAN), ("boundary", BOUNDARY, INK), ("noisy", 0.0, NOISY)):
-        canvas.text(4.45, height(similarity), label, color=colour, va="center", fontsize=8.5)
+def _split(canvas: Axes, colours: list[str]) -> None:
+    bottom = 2.35  # the height of a similarity of 0
+    canvas.scatter(torch.linspace(3.3, 4.15, 6), bottom + 1.2 * MATCHING, c=colours)
+    canvas.text(4.3, bottom + 0.85, "clean", color=CLEAN, va="center", fontsize=8.5)
+    canvas.text(4.3, bottom - 0.06, "noisy", color=NOISY, va="center", fontsize=8.5)
+    # At a similarity of 0.41, the fidelity is half of this batch's mean.
+    for label, similarity, line in (("threshold", 0.41, "--"), ("boundary", BOUNDARY, ":")):
+        canvas.plot([3.2, 4.25], [bottom + 1.2 * similarity] * 2, line, color=INK, linewidth=1)
+        canvas.text(4.3, bottom + 1.2 * similarity, label, va="center", fontsize=8.5)
 
 
 def _anchor(canvas: Axes) -> None:
     for label, end, colour in (
-        ("query $F_c$", (4.35, 0.4), BLUE),
-        ("target $F_t$", (4.3, 0.72), INK),
-        ("anchor $F_{neg}$", (3.45, 1.3), AMBER),
+        ("query $F_c$", (4.25, 0.4), BLUE),
+        ("target $F_t$", (4.2, 0.72), INK),
+        ("anchor $F_{neg}$", (3.35, 1.3), AMBER),
     ):
-        _arrow(canvas, (3.45, 0.4), end, colour)
+        _arrow(canvas, (3.35, 0.4), end, colour)
         canvas.text(end[0] + 0.06, end[1], label, color=colour, va="center", fontsize=9)
-    canvas.plot([3.45, 3.57, 3.57], [0.52, 0.52, 0.4], color=GREY, linewidth=1)
+    canvas.plot([3.35, 3.47, 3.47], [0.52, 0.52, 0.4], color=GREY, linewidth=1)
 
 
-def _plan(canvas: Axes, clean: torch.Tensor) -> None:
+def _plan(canvas: Axes, clean: Tensor, colours: list[str]) -> None:
     joint = 0.04 * torch.randn(6, 12, generator=torch.Generator().manual_seed(0))
     joint += torch.cat([MATCHING.diag(), 0.1 * torch.eye(6)], dim=1)
     labels = btu.soft_labels(btu.transport(joint, btu.forbidden_routes(clean), 0.05).plan, clean, 0.7)
-    canvas.imshow(labels, extent=(5.9, 7.35, 1.75, 2.5), cmap="Blues", aspect="auto")
-    canvas.scatter([5.78] * 6, torch.linspace(2.44, 1.81, 6), s=18, c=[CLEAN if kept else NOISY for kept in clean])
-    canvas.plot([6.625] * 2, [1.75, 2.5], color=INK, linewidth=1)
-    for x, label in ((6.26, "targets"), (6.99, "anchors")):
-        canvas.text(x, 2.56, label, ha="center", fontsize=8.5)
-    canvas.text(6.525, 1.45, "soft labels $Y$: where\neach query should go", ha="center", va="center", fontsize=8.5)
+    canvas.imshow(labels, extent=(5.65, 7.1, 1.58, 2.33), cmap="Blues", aspect="auto")
+    canvas.scatter([5.53] * 6, torch.linspace(2.27, 1.64, 6), s=18, c=colours)
+    canvas.plot([6.375] * 2, [1.58, 2.33], color=INK, linewidth=1)
+    for x, label in ((6.01, "targets"), (6.74, "anchors")):
+        canvas.text(x, 2.39, label, ha="center", fontsize=8.5)
+    canvas.text(6.275, 1.3, "soft labels $Y$: where\neach query should go", ha="center", va="center", fontsize=8.5)
