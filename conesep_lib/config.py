@@ -15,8 +15,6 @@ from conesep_lib.datasets import noise_file
 from conesep_lib.datasets.settings import NOISES, DataSettings, Share
 from conesep_lib.errors import ConeSepError
 
-__all__ = ["Config"]
-
 METHODS = {  # the name that users give → FILE:CLASS in methods/
     "conesep": "conesep:ConeSep",
     "conesep_one_column": "conesep_one_column:ConeSepOneColumn",
@@ -37,7 +35,11 @@ METHODS = {  # the name that users give → FILE:CLASS in methods/
 }
 NOT_IDENTITY = {"device", "run_dir", "compare_with", "retrain"}  # these cannot change what a run is
 ADDED_LATER = {"options", "encoding", "columns", "composer", "dropout", "weight_decay"}
-AUTOMATIC = ("backbone", "epochs", "batch_size", "learning_rate", "warmup_epochs")
+AUTOMATIC = ("sigma", "backbone", "method", "epochs", "batch_size", "learning_rate", "warmup_epochs")  # take "auto"
+OWN_DATA = ("table", "embeddings")
+OF_CONESEP = ("omega", "kappa", "zeta", "nu", "gamma", "epsilon", "boundary_samples", "partition", "balance")
+BATCH_SIZES = (128, 64, 32, 16, 8)
+STEPS_WANTED = 32  # in an epoch
 
 Weight = Annotated[float, Field(ge=0, description="a number of 0 or more, such as 0.5")]
 Positive = Annotated[float, Field(gt=0, description="a number above 0, such as 0.05")]
@@ -51,7 +53,7 @@ def method_names() -> list[str]:
 class Config(DataSettings):
     """The parameters of 04_train; docs/parameters.md explains each.
 
-    "auto" is resolved on creation, and no file is read.
+    "auto" is resolved on creation, and no file is read. What depends on the size of a table waits for `for_rows`.
     A setting added later must default to what older run folders implied.
     """
 
@@ -138,6 +140,21 @@ class Config(DataSettings):
             noisy = ~noise_file.read_record(noise.table).is_clean
             decided["sigma"] = round(float(noisy.double().mean()), 4)
             decided["noise"] = f"{noise.label}-{file_digest(noise.table)[:8]}"
+        return self._with_decided(decided)
+
+    def for_rows(self, rows: int) -> "Config":
+        """Return the settings for this many training rows. A small table gets small batches, and so enough steps."""
+        if self.dataset not in OWN_DATA or "batch_size" not in self.automatic:
+            return self
+        size = next((size for size in BATCH_SIZES if rows >= STEPS_WANTED * size), BATCH_SIZES[-1])
+        return self._with_decided({"batch_size": max(2, min(size, rows // 4))})
+
+    @property
+    def automatic(self) -> set[str]:
+        """The names of the settings that were left at "auto", and so were chosen to suit the data."""
+        return set(AUTOMATIC) - self.model_fields_set
+
+    def _with_decided(self, decided: dict[str, Any]) -> "Config":
         config = self.model_copy(update=decided)
         config.model_fields_set.intersection_update(self.model_fields_set)  # so that `replace` decides them afresh
         return config
@@ -157,17 +174,24 @@ class Config(DataSettings):
         return hash(repr(self.identity))
 
     def _suited_defaults(self) -> dict[str, Any]:
-        suited = families.SUITED.get(self.dataset, families.DEFAULT_CLIP)
-        backbone = self.backbone if "backbone" in self.model_fields_set else suited
+        backbone = families.SUITED.get(self.dataset, "siglip") if "backbone" in self.automatic else self.backbone
         family = families.family_of(backbone)
         epochs = 20 if self.dataset == "wardrobe" else family.epochs
         planned = self.epochs if "epochs" in self.model_fields_set else epochs
-        return {
+        suited = {
             "backbone": backbone,
             "epochs": epochs,
             "learning_rate": family.rate_by_dataset.get(self.dataset, family.learning_rate),
             "warmup_epochs": min(family.warmup_epochs, planned // 2),
         }
+        if self.dataset in OWN_DATA:
+            suited |= {"sigma": 0.0, "method": "conesep" if self._is_about_conesep() else "conesep_plus"}
+        return suited
+
+    def _is_about_conesep(self) -> bool:
+        """Say whether a setting would be pointless under conesep_plus: one of ConeSep's own, or that baseline."""
+        changed = any(getattr(self, name) != Config.model_fields[name].default for name in OF_CONESEP)
+        return changed or self.compare_with == "conesep_plus"
 
     @field_validator("options", mode="before")
     @classmethod

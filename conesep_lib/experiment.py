@@ -18,7 +18,7 @@ from conesep_lib.backbones.cache import FeatureCache
 from conesep_lib.backbones.given import GivenFeatures
 from conesep_lib.composers import Composer, build_composer, composer_class
 from conesep_lib.composers.features import Features, TrainingSet
-from conesep_lib.config import METHODS, Config
+from conesep_lib.config import METHODS, OWN_DATA, Config
 from conesep_lib.datasets import Dataset, corruption, load_dataset, noise_file
 from conesep_lib.datasets.settings import BUILT_IN
 from conesep_lib.errors import ConeSepError
@@ -60,8 +60,10 @@ class Experiment:
     """One run's data, with its noise."""
 
     def __init__(self, config: Config, source: Source) -> None:
-        config = config.with_files_read()
-        self.config, self.source, self.features = config, source, source.features
+        config = config.with_files_read().for_rows(len(source.dataset.train))
+        self.config = config
+        self.source = source
+        self.features = source.features
         _check_methods(config, source.dataset)
         self.dataset, triplets, record = _with_noise(source.dataset, config)
         if len(self.dataset.texts) > len(source.dataset.texts):
@@ -124,15 +126,16 @@ class Experiment:
         if kind.needs_prompts and not self.composer_class.has_prompts:
             raise ConeSepError(f"method: {kind.__name__} needs a built-in composer's prompts, which yours lacks.")
         network = own.load() if (own := self.config.own("composer")) else None
-        torch.manual_seed(derived_seed("weights", self.config.seed))
-        composer = build_composer(self.spec_for(kind), network).to(self.features.device)
-        if pretrained := self.source.cache.composer_weights():
-            composer.load_state_dict(pretrained)
-        if self.config.dropout != "auto":
-            composer.set_dropout(self.config.dropout)
-        composer.bf16 = uses_bf16(self.config.precision, self.features.device)
-        composer.calibrate(data)
-        method = kind(config, data, composer)
+        with torch.random.fork_rng(devices=[]):  # weights are drawn on the CPU, whatever the device
+            torch.default_generator.manual_seed(derived_seed("weights", self.config.seed))
+            composer = build_composer(self.spec_for(kind), network).to(self.features.device)
+            if pretrained := self.source.cache.composer_weights():
+                composer.load_state_dict(pretrained)
+            if self.config.dropout != "auto":
+                composer.set_dropout(self.config.dropout)
+            composer.bf16 = uses_bf16(self.config.precision, self.features.device)
+            composer.calibrate(data)
+            method = kind(config, data, composer)
         if method.is_told_the_truth:
             method.get_buffer("clean").copy_(self.record.is_clean)
         return Trainer(composer, method)
@@ -144,8 +147,7 @@ class Experiment:
     @cached_property
     def untrained(self) -> Scores:
         """Of the composer before its first step."""
-        with torch.random.fork_rng(devices=[]):
-            return self.evaluate(self.trainer(variant=Method).composer)
+        return self.evaluate(self.trainer(variant=Method).composer)
 
     def retrieval(self, composer: Composer) -> Retrieval:
         """Rankings for the evaluation queries (of the first category, where there are several)."""
@@ -161,9 +163,22 @@ def prepare(config: Config) -> Experiment:
     config = config.with_files_read()
     with explaining_memory():
         dataset = load_dataset(config)
+    config = config.for_rows(len(dataset.train))
     _check_methods(config, dataset)
     _with_noise(dataset, config)
+    if config.dataset in OWN_DATA:
+        _say_what_was_chosen(config, dataset)
     return Experiment(config, encode(dataset, config))
+
+
+def _say_what_was_chosen(config: Config, dataset: Dataset) -> None:
+    if "method" in config.automatic:
+        notice(
+            f"The method is {config.method}, for {config.epochs} epochs over your {len(dataset.train):,} training "
+            f"{dataset.task} in batches of {config.batch_size}."
+        )
+    if "sigma" in config.automatic and not config.sigma and config.noise != "mixed" and not config.own("noise"):
+        notice(f"No row is made wrong until you give sigma. For {config.noise} noise, add -p sigma 0.2, say.")
 
 
 def _check_methods(config: Config, dataset: Dataset) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 DEFAULT_CLIP = "ViT-B-32:laion2b_s34b_b79k"
 NO_BACKBONE = "none"
-SUITED = {"wardrobe": "small", "wardrobe_pairs": "small", "embeddings": NO_BACKBONE}  # else "auto" is DEFAULT_CLIP
+SUITED = {"wardrobe": "small", "wardrobe_pairs": "small", "embeddings": NO_BACKBONE}  # else "auto" is siglip
 
 
 @dataclass(frozen=True)

@@ -18,20 +18,36 @@ TEXT_GAIN = 3.0  # a text that starts quieter than the image is ignored for the 
 ZERO = torch.zeros(())
 
 
-class Combiner(Composer):
+class OverVectors(Composer):
+    """A composer that is given one vector for each image and each text, and keeps their training set's statistics."""
+
+    inference_batch = 512
+
+    def __init__(self, image_groups: Sequence[int], text_width: int) -> None:
+        super().__init__()
+        self.image_input = Standardised(image_groups)
+        self.text_input = Standardised([text_width])
+
+    def calibrate(self, data: TrainingSet) -> None:
+        self.image_input.calibrate(data.features.images, data.triplets[:, [0, 2]].unique())
+        self.text_input.calibrate(data.features.texts, data.triplets[:, 1].unique())
+
+    def pooled(self, batch: Batch) -> list[Tensor]:
+        reference = [] if batch.reference is None else [self.image_input(batch.reference)]
+        return [*reference, self.text_input(batch.text), self.image_input(batch.target)]
+
+
+class Combiner(OverVectors):
     """Fc = gate ⊙ reference + shift. One image head serves reference and target.
 
     With `shared_space` (CLIP) the layers start as zero corrections to the backbone's own vectors, so the
     first Fc is image + text and the first Ft is the image: training begins at zero-shot quality.
     """
 
-    inference_batch = 512
-
     def __init__(self, image_width: int, text_width: int, shared_space: bool, image_groups: Sequence[int] = ()) -> None:
-        super().__init__()
+        super().__init__(image_groups or [image_width], text_width)
         self.shared_space = shared_space
         self.width = self.word_width = width = image_width if shared_space else WIDTH
-        self.image_input, self.text_input = Standardised(image_groups or [image_width]), Standardised([text_width])
         self.image_hidden = nn.Linear(image_width, IMAGE_HIDDEN)
         self.image_output = nn.Linear(IMAGE_HIDDEN, width)
         self.text_output = nn.Linear(text_width, width)
@@ -50,14 +66,6 @@ class Combiner(Composer):
         return cls(
             spec["image_width"], spec["text_width"], spec.get("shared_space", False), spec.get("image_groups", ())
         )
-
-    def pooled(self, batch: Batch) -> list[Tensor]:
-        reference = [] if batch.reference is None else [self.image_input(batch.reference)]
-        return [*reference, self.text_input(batch.text), self.image_input(batch.target)]
-
-    def calibrate(self, data: TrainingSet) -> None:
-        self.image_input.calibrate(data.features.images, data.triplets[:, [0, 2]].unique())
-        self.text_input.calibrate(data.features.texts, data.triplets[:, 1].unique())
 
     def embed_text(self, text: Tensor) -> Tensor:
         words = self.text_output(self.dropout(self.text_input(text)))

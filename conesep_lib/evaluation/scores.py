@@ -25,6 +25,11 @@ class Scores:
     recall: dict[str, float]
     by_category: dict[str, dict[str, float]]
 
+    @property
+    def rsum(self) -> float:
+        """The sum of the recalls. On pairs there are six, and this is the field's rSum, of at most 600."""
+        return sum(self.recall.values())
+
 
 class Retrieval:
     """One set of queries and its gallery, embedded by a composer."""
