@@ -129,4 +129,5 @@ if __name__ == "__main__":
     figure, numbers = headline()
     FIGURE.write_bytes(as_png(figure, dpi=120, description=numbers))
     FIGURE.with_name("problem.png").write_bytes(as_png(problem_figure(), dpi=120))
-    statements.main(statements.PAGES)
+    for page in statements.PAGES:
+        statements.refresh(page)

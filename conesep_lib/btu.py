@@ -11,15 +11,6 @@ from torch import Tensor
 from conesep_lib.similarity import widened
 from conesep_lib.sinkhorn import Transport, sinkhorn
 
-__all__ = [
-    "forbidden_routes",
-    "hard_labels",
-    "joint_similarity",
-    "soft_labels",
-    "transport",
-    "unlearning_loss",
-]
-
 ITERATIONS = 20
 COST_RANGE = 2.0  # a cost is 1 less a cosine
 

@@ -17,8 +17,6 @@ from torch.nn.functional import normalize
 from conesep_lib import btu, gfq, nbl
 from conesep_lib.similarity import cosines, paired_cosines, widened, without
 
-__all__ = ["BatchVerdict", "ConeSepLoss"]
-
 
 class BatchVerdict(NamedTuple):
     """GFQ's view of each row of a batch: tensors of shape [B]."""

@@ -6,8 +6,6 @@ from torch.nn.functional import logsigmoid
 
 from conesep_lib.similarity import widened
 
-__all__ = ["inter_loss", "intra_loss", "robust_loss"]
-
 BAND = (-0.02, 0.02)  # α₁ and α₂
 MOST_PROBABLE = 1 - 1e-6  # keeps log(1 − p) finite in float32
 

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 import torch
 from torch import Generator, Tensor
 
-__all__ = ["KINDS", "NoiseRecord", "hard_noise", "mixed_noise", "pair_noise"]
-
 KINDS = ("clean", "reference", "text", "target")  # kind k > 0 has a wrong column k - 1
 ALL_KINDS = (*KINDS, "reversed", "several", "wrong_word", "near_target", "vague_text")  # with what no shuffle makes
 

@@ -6,8 +6,6 @@ Inputs are unit vectors. Targets have shape [M, D] or [M, T, D].
 import torch
 from torch import Tensor
 
-__all__ = ["cosines", "paired_cosines"]
-
 
 def widened(values: Tensor) -> Tensor:
     """In float32 at least. Half precision cannot tell a probability of 0.999 from 1."""

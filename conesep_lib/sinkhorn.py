@@ -14,8 +14,6 @@ from torch import Tensor
 
 from conesep_lib.similarity import widened
 
-__all__ = ["Transport", "sinkhorn"]
-
 SAFE_EXPONENT = 50  # while costs span at most this many ε, G, a and b all fit in float32
 CHECK_EVERY = 5  # iterations between looks at the error, each of which waits for the device
 NO_ERRORS = torch.empty(0)

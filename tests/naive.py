@@ -8,7 +8,7 @@ import math
 from types import SimpleNamespace
 
 DEFAULTS = {"tau": 0.07, "omega": 0.5, "kappa": 0.5, "zeta": 0.5, "nu": 0.5, "gamma": 0.7, "epsilon": 0.05}
-DEFAULTS |= {"partition": "share"}
+DEFAULTS |= {"partition": "mean", "balance": True}
 
 
 def mean(values):
@@ -29,12 +29,25 @@ def softmax(row, tau):
     return [weight / sum(weights) for weight in weights]
 
 
+def random_features(images, draws):
+    """For each list of standard `draws`, features with the mean and the deviation that each has over `images`."""
+    means = [mean(column) for column in zip(*images, strict=True)]
+    deviations = [math.sqrt(mean((image[f] - m) ** 2 for image in images)) for f, m in enumerate(means)]
+    return [[m + d * z for m, d, z in zip(means, deviations, draw, strict=True)] for draw in draws]
+
+
+def match_probability(similarity, tau):
+    return mean(softmax(row, tau)[i] for i, row in enumerate(similarity))
+
+
 def fidelity(similarity, boundary):
     x = min(max(similarity - boundary, 0), 1 / math.sqrt(2))
     return x**2 * (1 - x**2)
 
 
 def clean_rows(fidelities, omega, rule):
+    if rule == "mean":
+        return [each >= omega * mean(fidelities) for each in fidelities]
     if rule == "threshold":
         return [each >= omega * max(fidelities) for each in fidelities]
     noisy = int(omega * len(fidelities))
@@ -94,8 +107,11 @@ def conesep(queries, targets, negatives, warming_up, boundary=None, **settings):
     def joint():
         return [[s(q, target) for target in targets] + [cosine(q, n) for n in negatives] for q in queries]
 
-    if not warming_up:  # the labels are constants: no gradient flows through the boundary, the partition or the plan
-        z = joint()
+    # These are constants: no gradient flows through w, the boundary, the partition or the plan.
+    z = joint()
+    w = match_probability([row[: len(rows)] for row in z], given.tau) if given.balance else 1
+    clean = [True for _ in rows]
+    if not warming_up:
         if boundary is None:
             boundary = mean(z[i][j] for i in rows for j in rows if i != j)
         clean = clean_rows([fidelity(z[i][i], boundary) for i in rows], given.omega, given.partition)
@@ -104,14 +120,15 @@ def conesep(queries, targets, negatives, warming_up, boundary=None, **settings):
 
     def terms():
         z = joint()
+        robust = robust_by_row([row[: len(rows)] for row in z], given.tau)
         found = {
-            "robust": mean(robust_by_row([row[: len(rows)] for row in z], given.tau)),
-            "intra": given.zeta * intra([cosine(queries[i], negatives[i]) for i in rows]),
+            "robust": mean(robust[i] for i in rows if clean[i]),
+            "intra": w * given.zeta * intra([cosine(queries[i], negatives[i]) for i in rows]),
         }
         if warming_up:
-            found["inter"] = given.nu * inter([[s(n, target) for target in targets] for n in negatives], given.tau)
+            found["inter"] = w * given.nu * inter([[s(n, target) for target in targets] for n in negatives], given.tau)
         else:
-            found["unlearning"] = given.kappa * unlearning(z, labels, given.tau)
+            found["unlearning"] = w * given.kappa * unlearning(z, labels, given.tau)
         return found
 
     return terms(), gradient(lambda: sum(terms().values()), [queries, targets, negatives])

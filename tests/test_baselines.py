@@ -156,3 +156,13 @@ def test_the_releases_unlearning_equals_one_built_on_pot():
 def test_the_release_trains_when_every_row_gets_one_verdict(omega):
     trainer = synthetic.trainer(method="conesep_release", omega=omega, warmup_epochs=0, epochs=1)
     assert trainer.train_epoch()["unlearning"] > 0
+
+
+def test_the_release_keeps_its_own_choices_whatever_the_settings_say():
+    def trained(**settings):
+        trainer = synthetic.trainer(method="conesep_release", epochs=2, **settings)
+        return trainer.fit().judge()
+
+    usual, other = trained(), trained(sampler="empirical", partition="threshold", balance=False, boundary_samples=9)
+    assert_close(vars(usual), vars(other))
+    assert usual.clean.float().mean() == 0.5

@@ -8,16 +8,21 @@ from torch.nn.functional import normalize
 from torch.testing import assert_close
 
 from conesep_lib import ConeSepLoss, Config, btu, gfq, nbl
+from conesep_lib.composers.features import TrainingSet
 from conesep_lib.methods.conesep import ConeSep
+from conesep_lib.methods.conesep_random import ConeSepRandom
+from conesep_lib.noise import pair_noise
 
 OTHER = {"tau": 0.11, "omega": 0.35, "kappa": 2, "zeta": 0.3, "nu": 0.8, "gamma": 0.4, "epsilon": 0.03}
 CASES = {  # whether it is warming up, and the settings
-    "share": (False, {}),
-    "share, other settings": (False, OTHER),
-    "threshold": (False, {"partition": "threshold"}),
-    "threshold, other settings": (False, OTHER | {"partition": "threshold"}),
+    "mean": (False, {}),
+    "mean, other settings": (False, OTHER),
+    "the paper's weights": (False, {"balance": False}),
+    "share": (False, OTHER | {"partition": "share"}),
+    "threshold": (False, OTHER | {"partition": "threshold"}),
     "warm-up": (True, {}),
     "warm-up, other settings": (True, OTHER),
+    "warm-up, the paper's weights": (True, {"balance": False}),
 }
 each_case = pytest.mark.parametrize(("warming_up", "settings"), CASES.values(), ids=CASES)
 one_or_two_tokens = pytest.mark.parametrize("tokens", [None, 2])
@@ -51,7 +56,7 @@ def test_the_loss_and_its_gradients_equal_the_naive_ones(warming_up, settings, t
 @pytest.mark.parametrize("boundary", [None, -0.3])
 def test_the_verdict_is_the_losss_own_and_disturbs_nothing(boundary, tokens, monkeypatch):
     query, target, negative = vectors(tokens=tokens)
-    loss, also_right, before = ConeSepLoss(omega=0.2), torch.eye(6, dtype=torch.bool).roll(1, 0), torch.get_rng_state()
+    loss, also_right, before = ConeSepLoss(), torch.eye(6, dtype=torch.bool).roll(1, 0), torch.get_rng_state()
     found = loss.verdict(query, target, boundary, also_right)
     assert torch.get_rng_state().equal(before) and not any(each.requires_grad for each in found)
     queries, targets = normalize(query).tolist(), normalize(target, dim=-1).view(6, -1, 4).tolist()
@@ -60,7 +65,7 @@ def test_the_verdict_is_the_losss_own_and_disturbs_nothing(boundary, tokens, mon
     excess = [min(max(each - (boundary or naive.mean(others)), 0), 0.5**0.5) for each in matching]
     assert found.similarity.tolist() == pytest.approx(matching)
     assert found.fidelity.tolist() == pytest.approx([x**2 * (1 - x**2) for x in excess])
-    assert found.fidelity[~found.clean].tolist() == [found.fidelity.min()]
+    assert found.clean.tolist() == naive.clean_rows(found.fidelity.tolist(), 0.5, "mean")
 
     used = []
     monkeypatch.setattr(gfq, "partition", lambda fidelity, *_: used.append(fidelity) or found.clean)
@@ -79,11 +84,11 @@ def test_the_verdict_is_in_float32_under_autocast_too():
 
 
 def next_boundary(method, composer, batch):
-    """The 𝔹 that the method will draw next: of 4 triplets, each a text of the batch and two noise images."""
+    """The 𝔹 that the method will draw next: of 4 triplets, each a text of the batch and two random features."""
     method.generator.manual_seed(0)
     draws = torch.Generator().manual_seed(0)
     texts = batch.text[torch.randint(6, (3, 4), generator=draws)[0]]
-    images = method.data.features.noise["gaussian"][torch.randint(6, (8,), generator=draws)]
+    images = torch.tensor(naive.random_features(batch.target.tolist(), torch.randn(8, 4, generator=draws).tolist()))
     queries, targets = composer.query(images[:4], texts), composer.target(images[4:]).view(4, -1, 4)
     return naive.mean(map(naive.s, queries.tolist(), targets.tolist()))
 
@@ -111,6 +116,25 @@ def test_the_methods_terms_and_gradients_equal_the_naive_ones(warming_up, settin
     assert {name: term.item() for name, term in found.items()} == pytest.approx(terms, rel=1e-4)
     expected = torch.autograd.grad(given, weights, gradients)  # the chain rule, through the composer alone
     assert_close(torch.autograd.grad(sum(found.values()), weights), expected, rtol=1e-3, atol=1e-4)
+
+
+def test_the_control_calls_as_many_rows_noisy_as_gfq_does_and_draws_which():
+    data, composer = synthetic.tiny_set(6), synthetic.Tiny()
+    control, fidelity = ConeSepRandom(Config(), data, composer), torch.tensor([0.2, 0.1, 0.15, 0.2, 0.01, 0])
+    control.generator.manual_seed(0)
+    drawn = torch.stack([control.split(fidelity) for _ in range(600)])
+    assert drawn.sum(1).eq(sum(naive.clean_rows(fidelity.tolist(), 0.5, "mean"))).all()
+    assert drawn.float().mean(0).tolist() == pytest.approx([4 / 6] * 6, abs=0.07)
+
+
+def test_on_clean_data_few_rows_are_called_noisy_and_under_noise_the_wrong_ones_are():
+    clean = synthetic.trainer(epochs=8).fit().judge().clean
+    assert clean.float().mean() > 0.9
+    trainer = synthetic.trainer(epochs=8)
+    noisy, record = pair_noise(synthetic.TRAIN, 0.3, torch.Generator().manual_seed(0))
+    trainer.data = trainer.method.data = TrainingSet(trainer.data.features, noisy)
+    clean = trainer.fit().judge().clean
+    assert (clean == record.is_clean).float().mean() > 0.85
 
 
 @pytest.mark.parametrize(("warming_up", "last"), [(True, "inter"), (False, "unlearning")])
@@ -179,9 +203,11 @@ def test_each_part_is_safe_in_half_precision(dtype):
 @pytest.mark.parametrize("share", [0, 1])
 def test_the_ends_of_each_range_are_allowed_and_so_is_a_batch_of_two(share):
     given = [each[:2] for each in vectors()]
-    found = ConeSepLoss(omega=share, gamma=share, kappa=0, zeta=0, nu=0)(*given)
+    loss = ConeSepLoss(omega=share, gamma=share, kappa=0, zeta=0, nu=0)
+    found = loss(*given)
     similarity = [[naive.cosine(query, target) for target in given[1].tolist()] for query in given[0].tolist()]
-    assert found.item() == pytest.approx(naive.mean(naive.robust_by_row(similarity, 0.07)))
+    by_row, clean = naive.robust_by_row(similarity, 0.07), loss.verdict(*given[:2]).clean
+    assert found.item() == pytest.approx(naive.mean(by_row[i] for i in (0, 1) if clean[i]))
 
 
 def test_a_setting_out_of_range_is_named():

@@ -50,18 +50,45 @@ def test_the_mismatched_boundary_leaves_out_the_diagonal():
 
 def test_each_sampler_has_its_distribution_and_follows_its_generator():
     expected = [stats.norm(), stats.uniform(-math.sqrt(3), 2 * math.sqrt(3)), stats.laplace(scale=math.sqrt(0.5))]
-    for sampler, distribution in zip(gfq.NOISE_SAMPLERS, expected, strict=True):
-        pixels, again = (gfq.noise_images(sampler, (50, 100), seeded()) for _ in range(2))
-        assert pixels.shape == (50, 100) and pixels.equal(again)
-        assert stats.kstest(pixels.flatten(), distribution.cdf, method="asymp").statistic < 0.025
+    for sampler, distribution in zip(gfq.SAMPLERS, expected, strict=True):
+        drawn, again = (gfq.standard_noise(sampler, (50, 100), seeded()) for _ in range(2))
+        assert drawn.shape == (50, 100) and drawn.equal(again)
+        assert stats.kstest(drawn.flatten(), distribution.cdf, method="asymp").statistic < 0.025
     with pytest.raises(ValueError, match="sampler must be one of"):
-        gfq.noise_images("empirical", (2,), seeded())
+        gfq.standard_noise("empirical", (2,), seeded())
 
 
-def test_a_seed_keeps_giving_the_same_noise_images():
-    """Cached features and stored runs rely on it. A mirror image of a sampler would pass the test above."""
+def test_a_seed_keeps_giving_the_same_standard_noise():
+    """Stored runs rely on it. A mirror image of a sampler would pass the test above."""
     first, second = torch.empty(2, 9).exponential_(generator=seeded())
-    assert_close(gfq.noise_images("laplace", (9,), seeded()), math.sqrt(0.5) * (first - second))
+    assert_close(gfq.standard_noise("laplace", (9,), seeded()), math.sqrt(0.5) * (first - second))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16])
+@pytest.mark.parametrize("shape", [(5,), (3, 5)], ids=["one vector", "tokens"])
+def test_random_features_have_each_features_own_mean_and_deviation(shape, dtype):
+    images = (torch.randn(7, *shape, generator=seeded(1)) * 300 + torch.randn(shape, generator=seeded(2))).to(dtype)
+    draws = gfq.standard_noise("laplace", (4, *shape), seeded())
+    expected = naive.random_features(images.flatten(1).tolist(), draws.flatten(1).tolist())
+    found = gfq.random_features(images.requires_grad_(), 4, "laplace", seeded())  # a square of these overflows float16
+    assert_close(found, torch.tensor(expected, dtype=dtype).view(4, *shape))
+    assert not found.requires_grad
+
+
+def test_the_mean_rule_keeps_rows_from_a_share_of_the_mean_up():
+    for size in SIZES:
+        fidelity = torch.rand(size, generator=seeded(size)) / 4
+        for omega in (0, 0.5, 1):
+            assert gfq.partition(fidelity, omega).tolist() == naive.clean_rows(fidelity.tolist(), omega, "mean")
+    assert gfq.partition(torch.tensor([0.1875, 0.0625]), 0.5).all(), "a row at the threshold is clean"
+    assert gfq.partition(torch.zeros(3), 0.5).all()
+
+
+def test_the_match_probability_is_the_mean_p_ii_and_has_no_gradient():
+    for size in SIZES:
+        similarity = matrix(size, size).requires_grad_()
+        found = nbl.match_probability(similarity, TAU)
+        assert not found.requires_grad and found == pytest.approx(naive.match_probability(similarity.tolist(), TAU))
 
 
 def test_fidelity_rises_from_the_boundary_to_its_peak_and_stays_there():
@@ -78,7 +105,7 @@ def test_fidelity_rises_from_the_boundary_to_its_peak_and_stays_there():
 def test_the_share_rule_drops_the_lowest_and_its_generator_breaks_ties(size, omega, noisy):
     fidelity = torch.randint(3, (size,), generator=seeded(1)) / 8
     lowest = sorted(torch.randperm(size, generator=seeded()).tolist(), key=fidelity.tolist().__getitem__)[:noisy]
-    clean = gfq.partition(fidelity, omega, generator=seeded())
+    clean = gfq.partition(fidelity, omega, "share", seeded())
     assert_close(clean, torch.tensor([row not in lowest for row in range(size)]))
 
 

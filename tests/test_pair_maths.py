@@ -27,12 +27,16 @@ def vectors():
 @pytest.mark.parametrize("warming_up", [False, True])
 def test_symmetric_takes_the_mean_of_l_robust_in_both_directions_and_changes_no_other_term(warming_up):
     query, target, _ = given = vectors()
-    to_images, to_texts = (
-        naive.mean(naive.robust_by_row((a @ b.T).tolist(), 0.07)) for a, b in (given[:2], (target, query))
-    )
-    change = ConeSepLoss(symmetric=True, partition="threshold")(*given, warming_up)
-    change -= ConeSepLoss(partition="threshold")(*given, warming_up)
-    assert change.item() == pytest.approx((to_texts - to_images) / 2) and abs(change) > 0.01
+    clean = [warming_up or each for each in ConeSepLoss().verdict(query, target).clean.tolist()]
+    assert warming_up or not all(clean)
+
+    def on_clean_rows(first, second):  # one partition serves both directions
+        by_row = naive.robust_by_row((first @ second.T).tolist(), 0.07)
+        return naive.mean(by_row[i] for i in ROWS if clean[i])
+
+    to_images, to_texts = on_clean_rows(query, target), on_clean_rows(target, query)
+    change = ConeSepLoss(symmetric=True)(*given, warming_up) - ConeSepLoss()(*given, warming_up)
+    assert change.item() == pytest.approx((to_texts - to_images) / 2) and abs(change) > 1e-4
 
 
 def test_a_target_that_is_also_right_counts_as_furthest_from_the_query_and_nearest_to_its_anchor():
@@ -42,7 +46,8 @@ def test_a_target_that_is_also_right_counts_as_furthest_from_the_query_and_neare
     def cosines(vectors, fixed):
         return [[fixed if j == (i + 1) % 6 else float(vectors[i] @ target[j]) for j in ROWS] for i in ROWS]
 
-    expected = naive.mean(naive.robust_by_row(cosines(query, -1), 0.5)) + naive.inter(cosines(negative, 1), 0.5)
+    expected = naive.mean(naive.robust_by_row(cosines(query, -1), 0.5))
+    expected += naive.match_probability(cosines(query, -1), 0.5) * naive.inter(cosines(negative, 1), 0.5)
     found = ConeSepLoss(tau=0.5, zeta=0, nu=1)(query, target, negative, True, also_right=also_right)
     assert found.item() == pytest.approx(expected)
 
@@ -56,14 +61,14 @@ def test_one_column_is_the_divergence_from_pots_plan():
         cost[i, 6 if clean[i] else i], hard[i, i if clean[i] else 6] = 1e3, 1
     plan = ot.sinkhorn(np.full(6, 1 / 6), np.full(7, 1 / 7), cost, 0.3)
     labels = 0.6 * plan / plan.sum(1, keepdims=True) + 0.4 * hard
-    loss = OneColumnLoss(epsilon=0.3, gamma=0.6, kappa=1)
+    loss = OneColumnLoss(epsilon=0.3, gamma=0.6, kappa=1, balance=False)
     found = loss.terms(query, target, negative, False, lambda _: torch.tensor(clean), loss.plan)["unlearning"]
     assert found.item() == pytest.approx(naive.unlearning(z.tolist(), labels.tolist(), 0.07), rel=1e-4)
 
 
 @pytest.mark.parametrize("omega", [0, 1])
 def test_one_column_has_a_plan_when_every_row_is_clean_or_none_is(omega):
-    assert OneColumnLoss(omega=omega)(*vectors()).isfinite()
+    assert OneColumnLoss(omega=omega, partition="share")(*vectors()).isfinite()
 
 
 @pytest.mark.parametrize("warming_up", [False, True])

@@ -15,8 +15,6 @@ from conesep_lib.composers.inference import embed_images, embed_queries, inferri
 from conesep_lib.config import Config
 from conesep_lib.similarity import cosines, paired_cosines, without
 
-__all__ = ["Method", "Verdict"]
-
 STEADY_SAMPLES = 128  # random triplets behind the boundary in a verdict; a training step uses K
 
 
@@ -47,7 +45,9 @@ class Method(nn.Module):
 
     def __init__(self, config: Config, data: TrainingSet, composer: Composer) -> None:
         super().__init__()
-        self.config, self.data, self.options = config, data, self.options | config.options
+        self.config = config
+        self.data = data
+        self.options = self.options | config.options
         self.generator = torch.Generator()  # the loop seeds it at each epoch
         self.epoch = 0
         self.progress = 0.0  # in epochs, with the part of this one that is done

@@ -1,0 +1,56 @@
+"""InfoNCE with early stopping: what chooses its epoch, and what it then trains on."""
+
+import numpy as np
+import pytest
+import synthetic
+import torch
+from torch.testing import assert_close
+
+from conesep_lib import prepare, train
+from conesep_lib.evaluation import Scores
+from conesep_lib.runs import train_baselines
+
+
+@pytest.fixture
+def experiment(tmp_path):
+    features = synthetic.features()
+    images, texts = (table[torch.arange(len(table))].numpy() for table in (features.images, features.texts))
+    np.savez(tmp_path / "own.npz", images=images, texts=texts, train=synthetic.TRAIN, evaluation=synthetic.HELD_OUT)
+    return prepare(synthetic.on_embeddings(tmp_path / "own.npz", method="infonce_early", sigma=0.8, epochs=4))
+
+
+def test_noisy_rows_that_are_not_trained_on_choose_the_epoch_and_then_all_rows_train(experiment, monkeypatch):
+    scored, scores = [], iter([10, 30, 30, 20])
+
+    def evaluate(composer, features, dataset):
+        scored.append(dataset.evaluation[0].triplets.tolist())
+        return Scores(next(scores), {}, {})
+
+    trained_on = []
+    batches = type(experiment.data).batches
+    monkeypatch.setattr("conesep_lib.experiment.evaluate", evaluate)
+    monkeypatch.setattr(
+        type(experiment.data), "batches", lambda data, *rest: trained_on.append(data.triplets) or batches(data, *rest)
+    )
+    stopped = experiment.trainer().fit()
+    assert stopped.epoch == 3, "the later of two equal epochs"
+    assert scored == 4 * scored[:1] and len(scored[0]) == round(0.2 * len(experiment.data))
+    assert sorted(scored[0] + trained_on[0].tolist()) == sorted(experiment.data.triplets.tolist())
+    plain = experiment.replace(method="infonce", epochs=3).trainer().fit()
+    assert_close(stopped.composer.state_dict(), plain.composer.state_dict())
+
+
+def test_it_is_trained_beside_infonce_and_beside_no_other_baseline(experiment):
+    def baselines(compare_with):
+        compared = experiment.replace(method="robust", compare_with=compare_with, epochs=1)
+        return {run.path.name: run.config.method for run in train_baselines(compared)}
+
+    assert baselines("infonce") == {"infonce": "infonce", "infonce_early": "infonce_early"}
+    assert baselines("small_loss") == {"small_loss": "small_loss"}
+    assert baselines("none") == {}
+
+
+def test_its_run_folder_ends_at_the_chosen_epoch(experiment, monkeypatch):
+    monkeypatch.setattr(type(experiment), "_best_epoch", lambda *_: 2)
+    run = train(experiment)
+    assert [epoch["epoch"] for epoch in run.history] == [1, 2] and run.config.epochs == 4
