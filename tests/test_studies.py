@@ -5,102 +5,265 @@ import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pandas as pd
 import pytest
+import synthetic
+from lesson_tools import ROOT
 from scipy import stats
-from tiny_datasets import own_cache, write_embeddings, write_image, write_shoes  # noqa: F401
-from tiny_models import write_tiny_clip
+from tiny_datasets import write_embeddings
 
-from conesep_lib import ConeSepError, Config
-from conesep_lib.studies import comparing, measure, plans
-from conesep_lib.studies.claims import by_setting, claims, side_by_side
-from conesep_lib.studies.grid import Grid
+from conesep_lib import ConeSepError, Config, prepare, train
+from conesep_lib.comparing import gap
+from conesep_lib.studies import grid
+from conesep_lib.studies.__main__ import main
+from conesep_lib.studies.grid import Bench, Grid
 from conesep_lib.studies.plans import Selection
-from conesep_lib.studies.tables import published, read_table
+from conesep_lib.studies.tables import gaps_to, read_table, rows, summary
 
+RELEASED = ROOT / "tests" / "released" / "grid"
 ONE_CELL = {"studies": "main", "methods": "robust", "sigmas": 0.8, "seeds": 0}
-IN_THE_README = ("infonce", "tme", "conesep", "conesep_random", "conesep_plus")
+COMMAND = ["main", "--dataset=embeddings", "--data-root=a.npz", "--epochs=1", "--batch-size=128", "--device=cpu"]
+COMMAND += ["--methods=infonce", "--sigmas=0.8", "--seeds=0,1", "--workers=1"]
+METHOD = "from conesep_lib.methods.infonce import InfoNCE\nclass Mine(InfoNCE):\n    options = {'a_%': 0}\n"
+NETWORK = """
+from torch import nn
+class Net(nn.Module):
+    def __init__(self, image_width, text_width):
+        super().__init__()
+        self.image = nn.Linear(image_width, text_width)
+    def query(self, reference, text):
+        return self.image(reference) + text
+    def target(self, image):
+        return self.image(image)
+"""
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    """Each test works in a folder of its own, with two sets of vectors and some code of the user's."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("CONESEP_RUNS", raising=False)
+    monkeypatch.setattr("torch.set_num_threads", lambda count: None)  # the command would change it for later tests
+    write_embeddings(tmp_path / "a.npz")
+    write_embeddings(tmp_path / "b.npz", texts=lambda texts: -texts)
+    (tmp_path / "mine.py").write_text(METHOD)
+    (tmp_path / "net.py").write_text(NETWORK)
 
 
 @pytest.fixture
-def base(tmp_path):
-    root, backbone = write_shoes(tmp_path / "shoes", size=21), write_tiny_clip(tmp_path / "clip")
-    return Config(dataset="shoes", data_root=root, backbone=backbone, batch_size=4, epochs=2, device="cpu")
+def base():
+    return synthetic.on_embeddings("a.npz", epochs=1, batch_size=128)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "runs" / "studies"
 
 
 @pytest.fixture
 def trained(monkeypatch):
-    trials, original = [], measure.Bench.measure
-    monkeypatch.setattr(measure.Bench, "measure", lambda self, trial: trials.append(trial) or original(self, trial))
+    """In place of training, each run gets its number as its score."""
+    trials = []
+
+    def numbered(self, trial):
+        trials.append(trial)
+        return {"score": float(len(trials)), "R@1": 0.0}
+
+    monkeypatch.setattr(Bench, "measure", numbered)
     return trials
 
 
-def test_the_rate_is_chosen_on_held_out_training_data(base, tmp_path, monkeypatch):
+@pytest.fixture
+def command(capsys):
+    def run(*changes):
+        main([*COMMAND, *changes])
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_the_rate_is_chosen_on_held_out_training_data(base, folder, monkeypatch):
     def scored(self, trial):  # the evaluation set prefers the lowest rate, and the held-out rows the highest
         return {"score": trial.config.learning_rate * (1 if trial.config.holdout else -1)}
 
-    monkeypatch.setattr(measure.Bench, "measure", scored)
-    (row,) = Grid(base, tmp_path).run(Selection(**ONE_CELL))["main"].to_dict("records")
+    monkeypatch.setattr(Bench, "measure", scored)
+    (row,) = Grid(base, folder).run(Selection(**ONE_CELL))["main"].to_dict("records")
     assert (row["learning_rate"], row["holdout"]) == (2 * base.learning_rate, 0)
-    tuning = read_table(tmp_path, "tuning")
-    assert tuning[["holdout", "sigma", "seed"]].to_numpy().tolist() == [[0.2, 0.8, 100]] * 3
+    assert read_table(folder, "tuning")[["holdout", "sigma", "seed"]].to_numpy().tolist() == [[0.2, 0.8, 100]] * 3
 
 
-def test_only_what_is_missing_or_stale_is_trained(base, tmp_path, trained):
-    def run(**selection):
+def test_only_what_is_missing_is_trained(base, folder, trained, tmp_path):
+    def run(config=base, **selection):
         trained.clear()
-        Grid(base, tmp_path / "results").run(Selection(**ONE_CELL | selection))
+        Grid(config, folder).run(Selection(**ONE_CELL | selection))
         return len(trained)
 
     assert [run(), run(), run(seeds="0, 1")] == [4, 0, 1]
-    assert str(tmp_path / "shoes") not in (tmp_path / "results" / "main.csv").read_text()
-    write_image(tmp_path / "other.jpg")
-    (tmp_path / "other.jpg").replace(tmp_path / "shoes" / "womens_boots" / "0" / "t0.jpg")
-    assert run() == 4 and len(read_table(tmp_path / "results", "main")) == 2
+    assert run(base.replace(data_root=shutil.copy("a.npz", "moved.npz"))) == 0
+    assert [run(methods="conesep"), run(studies="sweeps", methods="conesep")] == [4, 4]  # two arms are the defaults
+    assert str(tmp_path) not in (folder / "main.csv").read_text()
+
+
+def test_a_row_has_the_scores_of_the_same_run_alone(folder):
+    base = Config(dataset="embeddings", data_root="a.npz", epochs=1, device="cpu")  # the batch size is left at auto
+    (row,) = Grid(base, folder).run(Selection(**ONE_CELL))["main"].to_dict("records")
+    run = train(prepare(base.replace(method="robust", sigma=0.8, learning_rate=row["learning_rate"])))
+    assert row["score"] == pytest.approx(run.metrics["score"], abs=1e-4)
+    assert {row["batch_size"], *read_table(folder, "tuning")["batch_size"]} == {run.config.batch_size}
+
+
+def test_an_arm_is_conesep_unless_it_says_otherwise_and_designs_keep_off_the_reported_seeds(base):
+    planned = Selection("ablations,partitions").trials(base)
+    assert {trial.config.method for trial in planned["ablations"]} == {"conesep"}
+    assert [{trial.config.seed for trial in trials} for trials in planned.values()] == [{0, 1, 2}, {100, 101, 102}]
+
+
+def test_only_publishing_touches_the_published_tables(command, trained, folder, tmp_path, monkeypatch):
+    published = tmp_path / "data" / "results"
+    monkeypatch.setattr(grid, "shipped", lambda name: published)
+    command("--publish")
+    before = (published / "main.csv").read_bytes()
+    command("--epochs=2")
+    with pytest.raises(SystemExit, match="holds the published tables"):
+        command("--epochs=2", "--results-dir=data/results/../results")
+    assert (published / "main.csv").read_bytes() == before and len(read_table(folder, "main")) == 2
+    command("--epochs=2", "--seeds=1", "--publish")
+    assert read_table(published, "main")[["seed", "epochs"]].to_numpy().tolist() == [[0, 1], [1, 2]]
+
+
+@pytest.mark.parametrize("other", ["--data-root=b.npz", "--epochs=2", "--batch-size=64"])
+def test_other_data_or_settings_replace_no_row_and_are_not_compared(other, command, trained, folder):
+    command()
+    first = read_table(folder, "main")
+    with pytest.raises(SystemExit, match="has no row 'infonce' with this command's data"):
+        command(other, "--methods=robust", "--against=infonce")
+    assert "infonce" not in (folder / "main.tex").read_text()
+    command(other)
+    assert len(trained) == 15  # each was tuned for itself
+    pd.testing.assert_frame_equal(read_table(folder, "main").head(2), first)
+    assert "+15.0 ± 0.0, higher" in command("--methods=robust", "--against=infonce")
+    assert "−5.0 ± 0.0, lower" in command(other, "--methods=robust", "--against=infonce")
+    with pytest.raises(ConeSepError, match="different data, settings or code"):
+        summary(read_table(folder, "main"))
+
+
+def test_a_network_is_compared_with_an_earlier_commands_built_in_one(command, trained):
+    command()
+    assert re.search(r"composer net.py:Net +\+5.0 ± 0.0", command("--composer=net.py:Net", "--against=infonce"))
+
+
+def test_an_arm_that_needs_the_built_in_prompts_is_left_out_for_a_users_network(base):
+    built_in, own = (Selection("ablations").trials(base.replace(composer=each)) for each in ("auto", "net.py:Net"))
+    left_out = {trial.label for trial in built_in["ablations"]} - {trial.label for trial in own["ablations"]}
+    assert left_out == {"the negative prompt"}
+
+
+def test_the_versions_of_a_users_file_are_all_kept_and_never_mixed(command, trained, folder, tmp_path):
+    command("--methods=mine.py:Mine")  # the scores are 4 and 5
+    (tmp_path / "mine.py").write_text(METHOD + "EDITED = True\n")
+    command("--methods=mine.py:Mine", "--seeds=0")
+    assert "needs two shared seeds" in command("--against=mine.py:Mine")
+    (tmp_path / "mine.py").write_text(METHOD)
+    assert re.search(r"Mine +4.5 ±", command("--methods=mine.py:Mine"))
+    assert len(rows(read_table(folder, "main"), label="mine.py:Mine")) == 3
+
+
+@pytest.mark.parametrize(
+    ("file", "first", "second"),
+    [
+        ("net.py", ["--composer=net.py:Net"], ["--composer=net.py:Net", "--methods=robust"]),
+        ("mine.py", ["--methods=mine.py:Mine"], ["--methods=mine.py:Mine", '--options={"a_%": 1}']),
+    ],
+)
+def test_rows_of_a_files_earlier_version_do_not_stand_beside_its_new_ones(file, first, second, command, trained):
+    command(*first)
+    assert command(*second).count(".5 ± 0.7") == 2
+    with Path(file).open("a") as code:
+        code.write("EDITED = True\n")
+    assert command(*second).count(".5 ± 0.7") == 1
+
+
+def test_an_edit_while_the_grid_runs_changes_no_row(command, folder, tmp_path, monkeypatch):
+    command("--composer=net.py:Net", "--results-dir=untouched")
+    measure = Bench.measure
+
+    def edit_and_measure(self, trial):
+        (tmp_path / "net.py").write_text(NETWORK.replace("+ text", "- text"))
+        return measure(self, trial)
+
+    monkeypatch.setattr(Bench, "measure", edit_and_measure)
+    command("--composer=net.py:Net")
+    edited, untouched = (read_table(each, "main").drop(columns="seconds") for each in (folder, tmp_path / "untouched"))
+    pd.testing.assert_frame_equal(edited, untouched)
+
+
+def test_a_worker_refuses_what_changed_after_its_parent_read_it(base):
+    (trial,) = Selection(**ONE_CELL).trials(base)["main"]
+    run = Bench(prepare(base)).identify(trial)
+    shutil.copy("b.npz", "a.npz")
+    with pytest.raises(ConeSepError, match="changed while the grid ran"):
+        grid._measure_in_worker(base, trial, run)
+
+
+def test_a_recorded_noise_gives_a_table(base, command, folder):
+    first = train(prepare(base.replace(method="infonce", sigma=0.5, seed=7, run_dir="first")))
+    command("--noises=first/noise.csv", "--sigmas=all")
+    table = read_table(folder, "main")
+    assert len(table) == 2 and table["noise"].str.startswith("recorded").all()
+    assert table["wrong_share"].tolist() == pytest.approx([(~first.record.is_clean).double().mean()] * 2, abs=1e-4)
+
+
+def test_each_value_of_options_keeps_its_row_in_the_latex_table(command, trained, folder):
+    command("--methods=mine.py:Mine", '--options={"a_%": 1}')
+    command("--methods=mine.py:Mine", '--options={"a_%": 2}', '--options={"a_%": 3}')
+    text = (folder / "main.tex").read_text()
+    assert [rf"& mine.py:Mine \{{a\_\%: {value}\}} &" in text for value in (1, 2, 3)] == [True] * 3
+
+
+def test_a_label_that_looks_like_a_formula_has_one_row(command, trained, folder):
+    shutil.copy("mine.py", "-mine.py")
+    for _ in range(2):
+        command("--methods=-mine.py:Mine")
+    assert read_table(folder, "main")["label"].tolist() == ["-mine.py:Mine"] * 2 and len(trained) == 5
+    assert ",-mine" not in (folder / "main.csv").read_text()
+
+
+def test_whatever_is_told_the_truth_is_never_the_best(command, trained, folder, tmp_path):
+    (tmp_path / "told.py").write_text("from conesep_lib.methods.oracle import Oracle\nclass Told(Oracle): pass")
+    command("--methods=infonce,told.py:Told")
+    lines = {line.split(" & ")[1]: line for line in (folder / "main.tex").read_text().splitlines() if " & " in line}
+    assert lines["infonce"].count("textbf") == 2 and "textbf" not in lines["told.py:Told"]
 
 
 @pytest.mark.slow
-def test_any_seed_sigma_and_method_runs_and_gives_a_latex_table(tmp_path):
-    (tmp_path / "my_loss.py").write_text(
-        "from conesep_lib.methods.infonce import InfoNCE\nclass Mine(InfoNCE):\n    options = {'a_%': 0}"
-    )
-    command = [sys.executable, "-m", "conesep_lib.studies", "main", "--methods=robust,my_loss.py:Mine", "--seeds=3,7"]
-    command += ["--sigmas=0.4", '--options={"a_%": 1}', "--dataset=embeddings", "--data-root=own.npz", "--epochs=1"]
-    write_embeddings(tmp_path / "own.npz")
-    command += ["--results-dir=.", "--workers=2", "--device=cpu", "--against=robust"]
-    printed = subprocess.check_output(command, cwd=tmp_path, encoding="utf-8")
-    table = read_table(tmp_path, "main")
-    assert len(table) == 4 and set(table["sigma"]) == {0.4} and set(table["seed"]) == {3, 7}
-    scores = comparing.rows(table, label="robust")["score"]
-    mine = table[table["label"] != "robust"]["score"]
-    assert (
-        f"{scores.mean():.1f} ± " in printed and str(comparing.gap(pd.Series(mine.values - scores.values))) in printed
-    )
-    (line,) = (line for line in (tmp_path / "main.tex").read_text().splitlines() if "& robust &" in line)
-    assert re.search(rf"{scores.mean():.1f}}}? \$\\pm\$ {scores.std():.1f} ", line) and line.count("&") == 5
-    assert r"my\_loss.py:Mine \{''a\_\%'': 1\} &" in (tmp_path / "main.tex").read_text()
-    if not shutil.which("pdflatex"):
-        pytest.skip("all holds, but there is no pdflatex to compile the table")
-    subprocess.run(["pdflatex", "-halt-on-error", "main.tex"], cwd=tmp_path, check=True, stdin=subprocess.DEVNULL)
-
-
-@pytest.mark.slow
-def test_a_killed_parallel_grid_resumes_and_agrees_with_one_worker(base, tmp_path):
-    settings = {name: getattr(base, name) for name in ("dataset", "data_root", "backbone", "batch_size", "epochs")}
-    command = [sys.executable, "-m", "conesep_lib.studies", "main", "--methods=conesep,text_only", "--sigmas=0.5"]
-    command += [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()] + ["--device=cpu"]
-    with subprocess.Popen([*command, "--workers=1", f"--results-dir={tmp_path / 'two'}"]) as first:
-        while first.poll() is None and not (tmp_path / "two" / "tuning.csv").exists():
+def test_a_killed_parallel_grid_resumes_and_agrees_with_one_worker(command, folder, tmp_path):
+    changes = ["--methods=text_only,mine.py:Mine", "--seeds=3,7", "--sigmas=0.4", "--against=text_only"]
+    with subprocess.Popen([sys.executable, "-m", "conesep_lib.studies", *COMMAND, *changes]) as first:
+        while first.poll() is None and not (folder / "tuning.csv").exists():
             time.sleep(0.01)
         first.kill()
-    before = read_table(tmp_path / "two", "tuning")
-    subprocess.run([*command, "--workers=2", f"--results-dir={tmp_path / 'two'}"], check=True)
-    assert 0 < len(before) == len(before[["run", "seconds"]].merge(read_table(tmp_path / "two", "tuning")))
-    Grid(base, tmp_path / "one").run(Selection("main", "conesep,text_only", 0.5))
-    one, two = (read_table(tmp_path / name, "main").drop(columns="seconds") for name in ("one", "two"))
-    assert len(two) == 12
+    before = read_table(folder, "tuning")
+    printed = command(*changes, "--workers=2")
+    assert 0 < len(before) == len(before[["run", "seconds"]].merge(read_table(folder, "tuning")))
+    command(*changes, "--results-dir=one")
+    one, two = (read_table(each, "main").drop(columns="seconds") for each in (tmp_path / "one", folder))
     pd.testing.assert_frame_equal(one, two, atol=1e-3)
+
+    assert two[["sigma", "seed"]].to_numpy().tolist() == [[0.4, 3], [0.4, 3], [0.4, 7], [0.4, 7]]
+    mine, theirs = (rows(two, label=label).set_index("seed")["score"] for label in ("mine.py:Mine", "text_only"))
+    assert f"{mine.mean():.1f} ± {mine.std():.1f}" in printed and str(gap(mine - theirs)) in printed
+    assert re.search(
+        rf"Mine &.* (\S+{{)?{mine.mean():.1f}}}? \$\\pm\$ {mine.std():.1f} ", (folder / "main.tex").read_text()
+    )
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="there is no pdflatex")
+def test_the_latex_table_compiles(command, trained, folder):
+    command("--methods=infonce,mine.py:Mine", '--options={"a_%": "é & [~]"}')
+    subprocess.run(["pdflatex", "-halt-on-error", "main.tex"], cwd=folder, check=True, stdin=subprocess.DEVNULL)
+    assert (folder / "main.pdf").exists()
 
 
 @pytest.mark.parametrize(
@@ -110,154 +273,74 @@ def test_a_killed_parallel_grid_resumes_and_agrees_with_one_worker(base, tmp_pat
         ({"sigmas": "0,8"}, "sigmas: '8' is not valid"),
         ({"methods": "Conesep"}, "methods: 'Conesep' is not valid"),
         ({"studies": "sweeps", "methods": "tme"}, "they hold no run"),
+        ({"options": ("{}",)}, "options: they belong to a method of your own"),
+        ({"studies": "ablations"}, "ablations needs a reference image"),
+        ({"methods": "text_only"}, "text_only cannot train on pairs"),
     ],
 )
 def test_a_bad_selection_is_named(selection, message):
+    task = "triplets" if "sweeps" in selection.values() else "pairs"
     with pytest.raises(ConeSepError, match=message):
-        Selection(**selection).trials(Config())
+        Selection(**selection).trials(Config(), task=task)
+
+
+@pytest.mark.parametrize("release", ["9f23f18", "28e0dde", "0ccddc1"])
+def test_a_releases_tables_open_whole_and_stay_beside_new_rows(release, command, trained, folder):
+    shutil.copytree(RELEASED / release, folder)
+    stored = {path.stem: pd.read_csv(path, dtype={"variant": str}) for path in folder.glob("*.csv")}
+    assert all(len(summary(read_table(folder, study))) for study in stored)
+    assert command().count(" ± ") == 2  # the heading and the new row: nothing says which data the old rows had
+    for study, table in stored.items():
+        kept = read_table(folder, study)[table.columns].head(len(table))
+        pd.testing.assert_frame_equal(kept, table, check_dtype=False)
 
 
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
         (lambda text: text.replace(",", ";"), "separated by commas"),
-        (lambda text: text.replace("\n1,", "\n2,"), "format is not 1"),
+        (lambda text: text.replace("\n1,", "\n3,"), "format is not 1 or 2"),
         (lambda text: text[: text.index("\n") + 30], "not a number"),
         (lambda text: text.replace(",0.8,", ",#VALUE!,"), "a sigma that is not a number"),
         (lambda text: "", "Could not read"),
     ],
 )
 def test_a_spoiled_table_stops_the_grid_and_is_left_alone(spoil, message, tmp_path):
-    text = spoil(published("btu").to_csv(index=False))
-    (tmp_path / "btu.csv").write_text(text)
+    text = spoil((RELEASED / "28e0dde" / "main.csv").read_text())
+    (tmp_path / "main.csv").write_text(text)
     with pytest.raises(ConeSepError, match=message):
         Grid(Config(), tmp_path)
-    assert (tmp_path / "btu.csv").read_text() == text
+    assert (tmp_path / "main.csv").read_text() == text
 
 
 @pytest.mark.parametrize("kept", [0, 3])
 def test_rows_cleared_in_a_spreadsheet_count_as_not_run(kept, tmp_path):
-    table = published("btu")
+    table = read_table(RELEASED / "28e0dde", "main")
     cleared = "," * (table.shape[1] - 1) + "\r\n"
-    (tmp_path / "btu.csv").write_text(table.head(kept).to_csv(index=False) + cleared, encoding="utf-8-sig")
-    assert read_table(tmp_path, "btu")["run"].tolist() == table["run"].head(kept).tolist()
+    (tmp_path / "main.csv").write_text(table.head(kept).to_csv(index=False) + cleared, encoding="utf-8-sig")
+    assert read_table(tmp_path, "main")["run"].tolist() == table["run"].head(kept).tolist()
 
 
-def has_ten_seeds(study, trial):
-    """As docs/results.md lists them."""
-    config = trial.config
-    if study == "start":
-        return config.method != "robust"
-    compared = {0: ("infonce", "conesep"), 0.8: IN_THE_README}.get(config.sigma, ())
-    return study == "main" and trial.label in compared and (config.dataset, config.backbone) != ("shoes", "small")
+def runs(label, sigma, scores):
+    return pd.DataFrame(
+        {"label": label, "noise": "mixed", "sigma": sigma, "seed": scores.keys(), "score": scores.values()}
+    )
 
 
-def test_the_published_tables_are_whole_and_use_the_tuned_rates():
-    for dataset, backbone, studies in (
-        ("wardrobe", "small", ("main", "ablations", "sweeps", "btu", "dropout", "plus")),
-        ("shoes", "small", ("main", "dropout", "plus")),
-        ("shoes", "siglip", ("main", "ablations", "sweeps", "aligned", "start")),
-    ):
-        tuning = published("tuning", backbone)
-        base = Config(dataset=dataset, data_root="" if dataset == "wardrobe" else "shoes", backbone=backbone)
-        scores = comparing.rows(tuning, dataset=dataset).set_index(["label", "sigma"])["score"].to_dict()
-        for study in studies:
-            stored = comparing.rows(published(study, backbone), dataset=dataset).to_dict("records")
-            stored = {(row["label"], row["noise"], row["sigma"], row["seed"]): row for row in stored}
-            further = [each for each in plans.STUDIES[study](base, tuple(range(3, 10))) if has_ten_seeds(study, each)]
-            for trial in plans.STUDIES[study](base) + further:
-                config = trial.config
-                if (trial.label, backbone) == ("sprc", "small"):  # published with SigLIP only
-                    continue
-                if trial.label == "ncr":  # not run
-                    continue
-                best = max(plans.tuning_for(trial, base), key=lambda each: scores[each.label, each.config.sigma])
-                expected = config.identity | {"learning_rate": best.config.learning_rate}
-                row = stored.pop((trial.label, config.noise, config.sigma, config.seed))
-                assert {name: row.get(name, expected[name]) for name in expected} == expected
-            assert not stored
-
-
-@pytest.mark.parametrize("dataset", ["table", "wardrobe_pairs"])
-def test_the_published_tables_of_pairs_are_whole_and_use_the_tuned_rates(dataset):
-    base = Config(dataset=dataset, data_root="pairs.csv" * (dataset == "table"), backbone="small")
-    main, tuning = (comparing.rows(published(f"pairs/{name}"), dataset=dataset) for name in ("main", "tuning"))
-    scores = tuning.set_index(["label", "sigma"])["score"]
-    expected = {}
-    for trial in Selection("main").trials(base, False, "pairs")["main"]:
-        best = max(plans.tuning_for(trial, base), key=lambda each: scores[each.label, each.config.sigma])
-        expected[trial.label, trial.config.sigma, trial.config.seed] = best.config.learning_rate
-    assert main.set_index(["label", "sigma", "seed"])["learning_rate"].to_dict() == expected
-
-
-def test_gaps_to_a_baseline_pair_the_seeds_of_each_noise():
-    def table(label, sigma, scores):
-        return pd.DataFrame(
-            {"label": label, "noise": "mixed", "sigma": sigma, "seed": list(scores), "score": list(scores.values())}
-        )
-
-    baseline = pd.concat([table("b", 0.2, {0: 10, 1: 20, 2: 30}), table("b", 0.8, {0: 5})])
-    mine = pd.concat([table("m", 0.2, {2: 33, 1: 23, 0: 13, 7: 99}), table("m", 0.8, {0: 1, 1: 2})])
-    assert comparing.gaps_to(baseline, mine).loc["m"].to_dict() == {
-        "σ = 0.2": "+3.0 ± 0.0, higher",
-        "σ = 0.8": "needs two shared seeds",
+def test_means_and_gaps_come_from_shared_seeds():
+    theirs = [runs("b", 0.2, {0: 10, 1: 20, 2: 30}), runs("b", 0.8, {0: 5})]
+    mine = [runs("m", 0.2, {2: 33, 1: 23, 0: 13, 7: 99}), runs("m", 0.8, {0: 1, 1: 2}), runs("m", 0, {0: 2, 7: 4})]
+    table = pd.concat([*theirs, *mine, runs("unmeasured", 0.2, {0: float("nan")})])
+    assert summary(table).to_dict("split", index=False) == {
+        "columns": ["σ = 0", "σ = 0.2", "σ = 0.8"],
+        "data": [["", "20.0 ± 10.0", "5.0"], ["3.0 ± 1.4", "23.0 ± 10.0", "1.0"], ["", "", ""]],
     }
+    assert gaps_to(table, "b").loc["m"].tolist()[1:] == ["+3.0 ± 0.0, higher", "needs two shared seeds"]
 
 
 def test_a_gap_is_students_paired_interval():
     first, second = pd.Series([50.0, 61, 40]), pd.Series([48.5, 59, 38.9])
-    found, expected = comparing.gap(first - second), stats.ttest_rel(first, second).confidence_interval()
+    found, expected = gap(first - second), stats.ttest_rel(first, second).confidence_interval()
     assert (found.mean - found.margin, found.mean + found.margin) == pytest.approx(expected)
-    verdicts = [comparing.gap(each).verdict for each in (first - second, second - first, first - 50, first[:1])]
+    verdicts = [gap(each).verdict for each in (first - second, second - first, first - 50, first[:1])]
     assert verdicts == ["holds", "does not hold here", "within noise", "within noise"]
-
-
-@pytest.fixture
-def planted():
-    """Every run scores 50, give or take a little by seed, but for the differences planted here."""
-    changes = {("infonce", "mixed"): -9, ("tme", "hard"): 4, ("habit", "mixed"): 6, ("L_ul", "mixed"): -3}
-    changes |= {("omega 0.2 share", "mixed"): 2, ("the mask", "mixed"): -0.4}
-    tables = {}
-    for study in ("main", "ablations", "sweeps"):
-        runs = pd.DataFrame([{"label": t.label, **t.config.identity} for t in plans.STUDIES[study](Config())])
-        luck = 0.01 * (runs["seed"] - 1) * runs["label"].str.len()
-        runs["score"] = 50 + luck + [changes.get(pair, 0) for pair in zip(runs["label"], runs["noise"], strict=True)]
-        auroc = 0.8 + luck / 100 - 0.29 * ((runs["label"] == "conesep") & (runs["noise"] == "hard"))
-        recall = 9 + luck + 0.3 * (runs["label"] == "conesep")
-        tables[study] = runs.assign(auroc=auroc, hard_auroc=0.8, purity=0.5, anchor_cosine=0.3, **{"Rsubset@1": recall})
-    return tables
-
-
-def test_each_claim_reads_the_rows_that_it_names_in_their_own_units(planted):
-    found = claims(planted)
-    settled = found[found["verdict"] != comparing.UNCLEAR].to_numpy()
-    assert {claim: (gap.split()[0], verdict) for claim, _, _, gap, verdict in settled} == {
-        "ConeSep beats ordinary training under noise": ("+9.0", comparing.HOLDS),
-        "ConeSep beats SPRC, TME, HABIT and INTENT": ("−6.0", comparing.FAILS),
-        "ConeSep beats TME under hard noise": ("−4.0", comparing.FAILS),
-        "Fidelity finds mixed noise": ("+0.300", comparing.HOLDS),
-        "Fidelity finds hard noise": ("+0.010", comparing.TRIVIAL),
-        "The anchor is at a right angle to the query": ("−0.200", comparing.FAILS),
-        "ConeSep follows fine changes better than TME": ("+0.3", comparing.TRIVIAL),
-        "ConeSep needs the mask": ("+0.4", comparing.TRIVIAL),
-        "ConeSep needs L_ul": ("+3.0", comparing.HOLDS),
-        "ω is best at 0.5": ("−2.0", comparing.FAILS),
-    }
-
-
-def test_further_seeds_change_only_the_claims_whose_cells_all_have_them(planted):
-    further = comparing.rows(planted["main"], label=IN_THE_README, sigma=(0, 0.8))
-    further = further.assign(seed=further["seed"] + 3, score=further["score"] + 20 * (further["label"] == "conesep"))
-    before, after = claims(planted), claims(planted | {"main": pd.concat([planted["main"], further])})
-    changed = after[after["95% interval"] != before["95% interval"]]
-    assert set(changed["the paper's claim"]) == {"ConeSep beats TME under heavy noise"}
-
-
-def test_an_auroc_next_to_chance_is_shown_as_trivial():
-    tables = {study: published(study, None) for study in ("main", "ablations", "sweeps")}
-    shown = side_by_side(claims(tables)).set_index("the paper's claim").loc["Fidelity finds hard noise"]
-    assert [shown[name].partition(",")[0] for name in by_setting(tables["main"])] == [
-        "trivial",
-        "**fails**",
-        "**holds**",
-    ]

@@ -64,12 +64,21 @@ def test_each_plan_equals_one_built_by_hand():
     expected = {
         ConeSep: balanced(joint, closed),
         ablations.NoMask: balanced(joint, closed & False),
-        why_btu.FlatPlan: 1.0 * ~closed,
-        why_btu.UnbalancedPlan: (joint / 0.05).exp() * ~closed,
     }
     for variant, plan in expected.items():
         found = varied(variant).method.plan(joint, clean)
         assert_close(found / found.sum(1, keepdim=True), plan / plan.sum(1, keepdim=True), atol=1e-3, rtol=0)
+
+
+def test_l_robust_on_all_rows_ignores_the_partition():
+    found = {}
+    for variant in (ConeSep, ablations.RobustOnAllRows):
+        trainer = varied(variant)
+        trainer.method.split = lambda values: torch.arange(32) % 2 == 0
+        found[variant] = synthetic.terms_and_gradients(trainer, 1)["robust"]
+    everywhere = synthetic.terms_and_gradients(synthetic.trainer(dropout=False, method="robust"), 1)["robust"]
+    assert_close(found[ablations.RobustOnAllRows], everywhere)
+    assert not found[ConeSep].isclose(everywhere)
 
 
 def test_without_l_robust_the_other_terms_stay():
@@ -80,19 +89,6 @@ def test_without_l_robust_the_other_terms_stay():
 def test_without_a_negative_prompt_it_stays_at_zero():
     composer = varied(ablations.NoNegativePrompt, epochs=2).fit().composer
     assert not composer.negative_prompt.any() and composer.prompt.any()
-
-
-def test_without_anchors_the_labels_are_a_plan_over_the_targets():
-    trainer = varied(why_btu.NoAnchors)
-    trainer.method.split = lambda values: torch.arange(32) % 2 == 0
-    terms = synthetic.terms_and_gradients(trainer, 1)
-    similarity = trainer.method.similarity(trainer.composer, trainer.data.batch(torch.arange(32))).detach()
-    labels = 32 * balanced(similarity, (torch.arange(32) % 2 == 1).diag())
-    expected = 0.5 * (torch.xlogy(labels, labels) - labels * (similarity / 0.07).log_softmax(1)).sum() / 32
-    assert (
-        terms["unlearning"].item() == pytest.approx(expected.item(), rel=1e-2)
-        and "composer.negative_prompt" not in terms
-    )
 
 
 @pytest.mark.parametrize(

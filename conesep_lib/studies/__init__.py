@@ -1,12 +1,10 @@
-"""The experiments behind lesson 05 and docs/results.md. `python -m conesep_lib.studies` runs them."""
+"""The grid: train methods over noises and seeds, and keep a row for each run. `python -m conesep_lib.studies`."""
 
 from pathlib import Path
 
 from conesep_lib._support.storage import runs_root
 
-__all__ = ["results_folder"]
-
 
 def results_folder(given: str) -> Path:
-    """Where a reader's own tables go. By default that is beside their runs, away from the published tables."""
+    """Return the folder that was given, or else one beside the user's runs, away from the published tables."""
     return Path(given).expanduser() if given else runs_root() / "studies"

@@ -68,13 +68,13 @@ WHY_BACKBONE: Arms = {
 
 
 STUDIES = {
-    "main": Study(MAIN, NOISES),
-    "choices": Study(CHOICES, (("mixed", 0.0), ("mixed", 0.8))),
+    "main": Study(MAIN, NOISES, takes_pairs=True),
+    "choices": Study(CHOICES, (("mixed", 0.0), ("mixed", 0.8)), takes_pairs=True),
     "ablations": Study(ABLATIONS, (("mixed", 0.8),)),
     "sweeps": Study(SWEEPS, (("mixed", 0.8),)),
     "partitions": Study(PARTITIONS, (("mixed", 0.8),)),
     "dropout": Study(DROPOUT, (("mixed", 0.5),)),
     "plus": Study(PLUS_ABLATIONS, (("mixed", 0.0), ("mixed", 0.8))),
-    "aligned": Study(PLUS_ALIGNED, (("mixed", 0.0), ("mixed", 0.5), ("realistic", 0.3))),
-    "start": Study(WHY_BACKBONE, (("mixed", 0.8),)),
+    "aligned": Study(PLUS_ALIGNED, (("mixed", 0.0), ("mixed", 0.5), ("realistic", 0.3)), needs_shared_space=True),
+    "start": Study(WHY_BACKBONE, (("mixed", 0.8),), needs_shared_space=True),
 }
