@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from conesep_lib import Config
-from conesep_lib.datasets import load_dataset
-from conesep_lib.datasets.corruption import BUILT_IN, corrupt, hold_out, likeness
+from conesep_lib.datasets import load_dataset, noise_file
+from conesep_lib.datasets.corruption import BUILT_IN, corrupt, held_out_rows, hold_out, likeness, with_noise
 from conesep_lib.datasets.dye import COLOURS
 from conesep_lib.datasets.wardrobe import looks
 
@@ -59,3 +59,20 @@ def test_held_out_triplets_share_no_image_with_training_or_evaluation(wardrobe):
     assert not torch.isin(held.gallery, wardrobe.evaluation[0].gallery).any()
     clean = set(map(tuple, wardrobe.train.tolist()))
     assert sum(tuple(row) not in clean for row in held.triplets.tolist()) == pytest.approx(600, abs=15)
+
+
+@pytest.mark.parametrize("name", ["wardrobe", "wardrobe_pairs"])
+def test_a_recorded_noise_is_parted_where_a_drawn_one_is(name, tmp_path):
+    dataset = load_dataset(Config(dataset=name))
+    _, noisy, record = corrupt(dataset, BUILT_IN["mixed"], 0.5, seed=0)
+    noise_file.write(tmp_path / "noise.csv", record, noisy, {})
+    tuning, rest, rest_record = with_noise(dataset, tmp_path / "noise.csv", 0.5, seed=7, holdout=0.2)
+
+    held = held_out_rows(dataset, 0.2)
+    drawn = with_noise(dataset, BUILT_IN["mixed"], 0.5, seed=0, holdout=0.2)[0]
+    assert tuning.train.equal(drawn.train) and tuning.train_groups.equal(drawn.train_groups)
+    assert tuning.evaluation[0].triplets.equal(noisy[held]) and rest.equal(noisy[~held])
+    assert rest_record.kind.equal(record.kind[~held])
+    known = rest_record.of_kind("text") & (rest_record.donor != torch.arange(len(rest)))
+    assert known.sum() > 500 and rest[known, 1].equal(tuning.train[rest_record.donor[known], 1])
+    tuning.check_evaluation()

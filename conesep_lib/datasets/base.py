@@ -13,6 +13,7 @@ from torch import Tensor
 
 from conesep_lib._support.digests import digest
 from conesep_lib.datasets.pixels import square_pixels
+from conesep_lib.errors import ConeSepError
 
 ABSENT = -1  # in place of an image index: an unknown target, or a dropped member of a subset
 THUMBNAIL = 16  # pixels a side
@@ -22,6 +23,12 @@ def first_equal(values: Iterable[Hashable]) -> Tensor:
     """For each value, the place of the first that equals it."""
     first: dict[Hashable, int] = {}
     return torch.tensor([first.setdefault(value, index) for index, value in enumerate(values)])
+
+
+def is_among(triplets: Tensor, known: Tensor) -> Tensor:
+    """Tell which of `triplets` [N, 3] are also in `known` [M, 3]: [N] bool."""
+    codes = torch.cat([triplets, known]).unique(dim=0, return_inverse=True)[1]
+    return torch.isin(codes[: len(triplets)], codes[len(triplets) :])
 
 
 class Images(ABC):
@@ -141,6 +148,40 @@ class Dataset:
         rankings = [*self.evaluation, *([self.test] if self.test else [])]
         tensors = [t for q in rankings for t in (q.triplets, q.gallery, q.subsets) if t is not None]
         return digest(*self.images.digests, *self.texts, self.train, *tensors, repr(self.protocol))
+
+    def by_content(self, triplets: Tensor) -> Tensor:
+        """Replace each image and text of `triplets` [N, 3] by the first that has the same content."""
+        images = self.images.first_copies()
+        texts = self._first_equal_vectors[triplets[:, 1]] if self.vectors else triplets[:, 1]
+        return torch.stack([images[triplets[:, 0]], texts, images[triplets[:, 2]]], dim=1)
+
+    @cached_property
+    def _first_equal_vectors(self) -> Tensor:
+        assert self.vectors
+        return first_equal(map(digest, self.vectors.texts))
+
+    def check_evaluation(self) -> None:
+        """Refuse an evaluation set that cannot tell models apart. An audit scores nothing, so reading does not ask."""
+        for queries in self.evaluation:
+            rows = self.by_content(queries.triplets).unique(dim=0)
+            texts = len(rows[:, 1].unique())
+            targets = len(rows[:, 2].unique())
+            candidates = len(self.images.first_copies()[queries.gallery].unique()) - self.protocol.exclude_reference
+            all_are_right = candidates < 2 or (self.of_pairs and len(rows) == texts * candidates)
+            if texts == 0:
+                problem = "none of them has a text"
+            elif texts == 1:
+                problem = f"they all have the same text, {self.texts[int(rows[0, 1])][:40]!r}"
+            elif targets == 1:
+                problem = f"they all ask for the same image, {self.images.names[int(rows[0, 2])]!r}"
+            elif all_are_right:
+                problem = "every image that they rank is a right answer"
+            else:
+                continue
+            raise ConeSepError(
+                f"{self.name}: the scored {self.task} cannot tell one model from another, since {problem}. "
+                "Score on more rows, with their true texts and with different images."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

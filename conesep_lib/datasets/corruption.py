@@ -3,12 +3,14 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
 from conesep_lib._support.digests import derived_seed
+from conesep_lib.datasets import noise_file
 from conesep_lib.datasets.base import PAIR_PROTOCOL, RECALL_PROTOCOL, Dataset, Images, Queries
 from conesep_lib.datasets.pairs import is_among, with_images
 from conesep_lib.datasets.realistic import realistic_noise
@@ -33,6 +35,31 @@ def _hard(triplets: Tensor, sigma: float, generator: Generator, images: Images) 
 
 
 BUILT_IN: dict[str, Noise] = {"mixed": mixed_noise, "hard": _hard, "realistic": realistic_noise}
+
+
+def with_noise(
+    dataset: Dataset, noise: Noise | Path, sigma: float, seed: int, holdout: float = 0.0
+) -> tuple[Dataset, Tensor, NoiseRecord]:
+    """Draw a noise, or apply the one that a noise.csv records, and return what `corrupt` does.
+
+    With `holdout`, that share of the training rows, as noisy as the rest, takes the place of the evaluation set.
+    """
+    if not isinstance(noise, Path):
+        if holdout:
+            dataset = hold_out(dataset, holdout, noise, sigma, seed)
+        return corrupt(dataset, noise, sigma, seed)
+
+    def recorded(triplets: Tensor, sigma: float, generator: Generator, texts: list[str]) -> tuple[Tensor, NoiseRecord]:
+        return noise_file.replay(noise, triplets, texts)
+
+    dataset, noisy, record = corrupt(dataset, recorded, sigma, seed)
+    if not holdout:
+        return dataset, noisy, record
+    # A record covers all the training rows, so it is applied before they are parted.
+    held = held_out_rows(dataset, holdout)
+    new_place = (~held).cumsum(0) - 1
+    donor = torch.where(held[record.donor], new_place, new_place[record.donor])  # a held-out donor counts as unknown
+    return _parted(dataset, held, noisy[held]), noisy[~held], NoiseRecord(record.kind[~held], donor[~held])
 
 
 def corrupt(dataset: Dataset, noise: Noise, sigma: float, seed: int) -> tuple[Dataset, Tensor, NoiseRecord]:
@@ -71,8 +98,13 @@ def hold_out(dataset: Dataset, share: float, noise: Noise, sigma: float, seed: i
     """Score on a share of the training triplets, as noisy as the rest, and never on the evaluation set."""
     held = held_out_rows(dataset, share)
     reworded, triplets, _ = corrupt(replace(dataset, train=dataset.train[held]), noise, sigma, seed)
+    return _parted(replace(dataset, texts=reworded.texts), held, triplets)
+
+
+def _parted(dataset: Dataset, held: Tensor, triplets: Tensor) -> Dataset:
+    """Take the `held` rows out of training, and score on `triplets`, which are those rows with their noise."""
     groups = None if dataset.train_groups is None else dataset.train_groups[~held].unique(return_inverse=True)[1]
-    return replace(scored_on(reworded, triplets), train=dataset.train[~held], train_groups=groups)
+    return replace(scored_on(dataset, triplets), train=dataset.train[~held], train_groups=groups)
 
 
 def held_out_rows(dataset: Dataset, share: float) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from conesep_lib._support.progress import notice
-from conesep_lib.datasets.base import PAIR_PROTOCOL, Dataset, Queries
+from conesep_lib.datasets.base import PAIR_PROTOCOL, Dataset, Queries, is_among  # noqa: F401
 from conesep_lib.errors import ConeSepError
 
 AnyDataset = TypeVar("AnyDataset", bound=Dataset)
@@ -34,9 +34,3 @@ def as_pairs(dataset: AnyDataset) -> AnyDataset:
 def with_images(pairs: Tensor, images: Tensor) -> Tensor:
     """The texts of `pairs` [N, 3] with `images` [N]: [N, 3]."""
     return torch.stack([images, pairs[:, 1], images], dim=1)
-
-
-def is_among(pairs: Tensor, known: Tensor) -> Tensor:
-    """Which of `pairs` [N, 3] are also in `known` [M, 3]: [N] bool."""
-    codes = torch.cat([pairs, known]).unique(dim=0, return_inverse=True)[1]
-    return torch.isin(codes[: len(pairs)], codes[len(pairs) :])
