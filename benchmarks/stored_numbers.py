@@ -1,8 +1,12 @@
-"""Brief runs on random features, whose numbers are stored in tests/stored_numbers.json to notice when results change.
+"""Rewrite tests/stored_numbers.json from brief runs on random features, and say which numbers have changed.
 
-They prove nothing right: the independent tests of the maths do that. They say only that a result is what it was.
+    python -m benchmarks.stored_numbers
+
+The numbers prove nothing right: the independent tests of the maths do that. They say only that a result is what it
+was. When one changes, the published tables that depend on it must be made again.
 """
 
+import json
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -23,7 +27,7 @@ from conesep_lib.composers import build_composer, composer_class
 from conesep_lib.composers.features import Features, TrainingSet
 from conesep_lib.datasets import corruption, load_dataset
 from conesep_lib.methods import method_class, method_names
-from conesep_lib.runs import train_comparison
+from conesep_lib.runs import train_baselines
 from conesep_lib.studies.grid import Bench
 from conesep_lib.studies.plans import Trial
 from conesep_lib.training import Trainer
@@ -121,12 +125,13 @@ def results() -> Numbers:
     """What the rest of the library makes of those: the noise, a run folder, a row of the grid, and the precision."""
     with TemporaryDirectory() as folder:
         images, texts, triplets = _problem(2 * COUNT)
-        file, (trained, scored) = Path(folder, "own.npz"), triplets.split(COUNT)
+        trained, scored = triplets.split(COUNT)
+        file = Path(folder, "own.npz")
         np.savez(file, images=images, texts=texts, noise=images[:8].flip(1), train=trained, evaluation=scored)
-        config = Config(dataset="embeddings", data_root=file, sigma=0.5, run_dir=Path(folder, "run"), **BRIEF)
-        experiment = prepare(config)
-        run, baseline = train(experiment), train_comparison(experiment)
-        assert baseline is not None
+        config = Config(dataset="embeddings", data_root=file, method="conesep", sigma=0.5, **BRIEF)
+        experiment = prepare(config.replace(run_dir=Path(folder, "run")))
+        run = train(experiment)
+        baseline = train_baselines(experiment)[0]
         found = {name: run.metrics[name] for name in ("score", "untrained_score", "recall", "detection")}
         found |= {"history": {str(each["epoch"]): each["losses"] for each in run.history}}
         found |= _summary("fidelity", run.verdict.fidelity) | {"baseline": baseline.history[-1]["losses"]}
@@ -159,7 +164,7 @@ def _training_set(as_tokens: bool, of_pairs: bool) -> TrainingSet:
         images, texts = torch.stack([images, images.roll(1, 1)], dim=1), (5 * texts[:, :3].abs()).long().clamp_max(19)
     cpu = torch.device("cpu")
     image_table, text_table, noise = (FeatureTable.of(rows, cpu) for rows in (images, texts, images[:8].flip(-1)))
-    return TrainingSet(Features(image_table, text_table, {"gaussian": noise}, of_pairs), triplets)
+    return TrainingSet(Features(image_table, text_table, noise, of_pairs), triplets)
 
 
 def _summary(name: str, values: Tensor) -> Numbers:
@@ -176,3 +181,23 @@ def _flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, float
             yield from _flat(value, f"{prefix}{name} ")
         elif value is not None:
             yield prefix + name, float(value)
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    stored = json.loads(FILE.read_bytes())
+    found = {"results": results()} | {name: losses_and_gradients(*pair) for name, pair in combinations().items()}
+    lines = []
+    for name, numbers in found.items():
+        earlier = stored.get(name, {})
+        changes = differences(earlier, numbers)
+        if changes or not earlier:
+            print(f"{name}: {changes[0] if changes else 'new'}")
+        rounded = {key: float(f"{value:.6g}") for key, value in numbers.items()}
+        # Numbers that still hold are kept as they were stored, so that small changes cannot add up unnoticed.
+        lines.append(f" {json.dumps(name)}: {json.dumps(rounded if changes else rounded | earlier)}")
+    FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")  # a line each, for a readable diff
+
+
+if __name__ == "__main__":
+    main()

@@ -1,29 +1,20 @@
-"""Results may change only on purpose, since stored runs and published rows would else pass for current."""
+"""Results may change only on purpose. When one of these tests fails, the published tables must be made again."""
 
 import json
-import os
-import shutil
-import subprocess
-import sys
 
 import pytest
-from lesson_tools import ROOT
 
-from benchmarks import same_numbers, stored_numbers
+from benchmarks import stored_numbers
 from benchmarks.stored_numbers import SPECS, combinations, differences, losses_and_gradients
-from conesep_lib import Method
-from conesep_lib.composers import COMPOSERS, composer_class
-from conesep_lib.runs import identity
+from conesep_lib.composers import COMPOSERS
 
 STORED = json.loads(stored_numbers.FILE.read_bytes())
-COMMAND = "run: python -m benchmarks.same_numbers"
+REMEDY = "If you meant that, run python -m benchmarks.stored_numbers, and measure the published rows again."
 
 
-def test_the_table_holds_todays_hash_of_every_method_and_composer():
-    assert {spec["kind"] for spec in SPECS.values()} == COMPOSERS.keys(), "add the new composer to SPECS"
-    every = combinations() | {f"Method {name}": (Method, name) for name in SPECS}
-    present = {name: identity.built_in_hash(kind, composer_class(SPECS[on])) for name, (kind, on) in every.items()}
-    assert {name: entry["hash"] for name, entry in identity.TABLE.items()} == present, COMMAND
+def test_every_method_and_composer_has_stored_numbers():
+    assert {spec["kind"] for spec in SPECS.values()} == COMPOSERS.keys(), "Add the new composer to SPECS."
+    assert combinations().keys() <= STORED.keys(), "Run python -m benchmarks.stored_numbers."
 
 
 @pytest.mark.parametrize("composer", [pytest.param(n, marks=[pytest.mark.slow] * (n == "QFormer")) for n in SPECS])
@@ -31,63 +22,23 @@ def test_every_method_gives_its_stored_losses_and_gradients(composer):
     for name, pair in combinations().items():
         if name.endswith(composer):
             found = losses_and_gradients(*pair)
-            assert found.keys() == STORED[name].keys() and differences(STORED[name], found) == [], f"{name}; {COMMAND}"
+            assert found.keys() == STORED[name].keys(), f"{name} has other terms. {REMEDY}"
+            assert differences(STORED[name], found) == [], f"{name} has changed. {REMEDY}"
 
 
-def test_the_rest_of_the_library_gives_the_numbers_of_its_results_version():
-    assert STORED["results version"] == identity.RESULTS_VERSION, COMMAND
-    assert differences(STORED["results"], stored_numbers.results()) == [], f"raise RESULTS_VERSION, and {COMMAND}"
+def test_the_rest_of_the_library_gives_its_stored_numbers():
+    changes = differences(STORED["results"], stored_numbers.results())
+    assert changes == [], f"{REMEDY} If the edit lies outside the training source, raise RESULTS_VERSION too."
 
 
-@pytest.fixture
-def command(tmp_path, monkeypatch):
-    """The command on InfoNCE and copies of its two files. It returns the new table; `tests` is how pytest ends."""
-    for file in (identity.TABLE_FILE, stored_numbers.FILE):
-        shutil.copy(file, tmp_path)
-    monkeypatch.setattr(identity, "TABLE_FILE", tmp_path / identity.TABLE_FILE.name)
-    monkeypatch.setattr(stored_numbers, "FILE", tmp_path / stored_numbers.FILE.name)
-    monkeypatch.setattr(stored_numbers, "results", lambda: STORED["results"])
-    monkeypatch.setattr(same_numbers, "SPECS", {"Aligned": SPECS["Aligned"]})
-    monkeypatch.setattr(same_numbers, "combinations", lambda: {"InfoNCE Aligned": combinations()["InfoNCE Aligned"]})
-    monkeypatch.setattr(same_numbers.torch, "set_num_threads", lambda count: None)
-    monkeypatch.setattr(identity, "built_in_hash", lambda *_: "edited")
-
-    def command(changed=(), tests=0):
-        monkeypatch.setattr(subprocess, "run", lambda *_, **__: subprocess.CompletedProcess([], tests))
-        same_numbers.main(list(changed))
-        return json.loads(identity.TABLE_FILE.read_bytes())["InfoNCE Aligned"]
-
-    return command
-
-
-def test_the_command_keeps_a_fingerprint_only_for_the_same_numbers(command, monkeypatch):
-    assert command() == identity.TABLE["InfoNCE Aligned"] | {"hash": "edited"}
-    with pytest.raises(SystemExit, match="tests of the maths fail"):
-        command(tests=1)
-    monkeypatch.setattr("conesep_lib.training.RISING_SHARE", 0.5)
-    with pytest.raises(SystemExit, match="name the classes after --changed"):
-        command()
-    assert command(["InfoNCE"]) == {"hash": "edited", "fingerprint": "edited"}
-
-
-def test_the_command_keeps_no_fingerprint_once_the_results_version_is_raised(command, monkeypatch):
-    monkeypatch.setattr(stored_numbers, "results", lambda: STORED["results"] | {"score": 1.0})
-    with pytest.raises(SystemExit, match="raise RESULTS_VERSION"):
-        command()
-    monkeypatch.setattr(identity, "RESULTS_VERSION", identity.RESULTS_VERSION + 1)
-    assert command() == {"hash": "edited", "fingerprint": "edited"}
-
-
-@pytest.mark.slow
-def test_the_command_refuses_inverted_maths(tmp_path):
-    for folder in ("conesep_lib", "benchmarks"):
-        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    (tmp_path / "tests").mkdir()
-    shutil.copy(stored_numbers.FILE, tmp_path / "tests")
-    with (tmp_path / "conesep_lib" / "gfq.py").open("a", encoding="utf-8") as file:
-        file.write("\n_right = partition\ndef partition(*given, **named): return ~_right(*given, **named)\n")
-    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
-    arguments = [sys.executable, "-m", "benchmarks.same_numbers", "HEAD"]
-    done = subprocess.run(arguments, cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert done.returncode and "Refused, and nothing was written" in done.stderr
-    assert (tmp_path / identity.TABLE_FILE.relative_to(ROOT)).read_bytes() == identity.TABLE_FILE.read_bytes()
+def test_the_command_rewrites_only_the_numbers_that_changed(tmp_path, monkeypatch, capsys):
+    file = tmp_path / "numbers.json"
+    file.write_text(json.dumps({"results": {"score": 1.0}, "Moved": {"loss": 1.0}, "Gone": {"loss": 1.0}}))
+    monkeypatch.setattr(stored_numbers, "FILE", file)
+    monkeypatch.setattr(stored_numbers, "results", lambda: {"score": 1.0001})
+    monkeypatch.setattr(stored_numbers, "combinations", lambda: {"Moved": (), "New": ()})
+    monkeypatch.setattr(stored_numbers, "losses_and_gradients", lambda: {"loss": 2.0})
+    monkeypatch.setattr(stored_numbers.torch, "set_num_threads", lambda count: None)
+    stored_numbers.main()
+    assert json.loads(file.read_text()) == {"results": {"score": 1.0}, "Moved": {"loss": 2.0}, "New": {"loss": 2.0}}
+    assert capsys.readouterr().out == "Moved: loss: 2.0, was 1.0\nNew: new\n"
