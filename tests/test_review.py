@@ -1,28 +1,17 @@
-"""Deciding on rows, the cleaned table, and the comparison of before and after."""
+"""Deciding on rows, from Python and in the lesson's widget, and the cleaned table."""
 
 import json
-from pathlib import Path
 
 import pandas as pd
 import pytest
-import torch
-from colour_table import chain, colour_changes, prepared  # noqa: F401
+from colour_table import chain, prepared  # noqa: F401
+from review_desk import Desk, decided
 
 from conesep_course.plots.review_widgets import ReviewWidget
-from conesep_lib import ConeSepError, comparing, load_run, train
-from conesep_lib.audit import (
-    Review,
-    audit,
-    compare,
-    prepare_table,
-    read_cleaned,
-    train_best,
-    write_audit,
-    write_cleaned,
-)
-from conesep_lib.audit.proof import SMALLEST_GAP, Comparison, like_for_like
-from conesep_lib.experiment import Experiment
+from conesep_lib import ConeSepError
+from conesep_lib.audit import Review, prepare_table, read_cleaned, write_audit, write_cleaned
 
+LABELS = [(f"{number}.png", ["cat", "dog", "truck"][number % 3]) for number in range(18)]
 DECISIONS = {2: "keep", 3: "drop", 4: "exchange", 5: "text: =是红色的, 🙂", 6: "target: 40.png"}
 
 
@@ -45,7 +34,7 @@ def test_decisions_survive_a_restart_and_edits_and_can_be_undone(prepared, tmp_p
     again = Review(prepared(edited))
     assert "no longer has: 1" in capsys.readouterr().err
     assert again.decisions == ["", "drop", *[""] * 7, DECISIONS[6], DECISIONS[5], "exchange"]
-    assert again.undo() == [3] and review.decisions[:2] == ["keep", "drop"]
+    assert review.undo() == [2] and again.decisions[:2] == ["", "keep"]
 
 
 @pytest.mark.parametrize(
@@ -60,7 +49,7 @@ def test_a_bad_decision_saves_nothing(prepared, decisions, message):
     assert not any(review.decisions)
 
 
-@pytest.mark.parametrize("content", ["{", *(json.dumps({"format": f"decisions {n}"}) for n in (2, 3))])
+@pytest.mark.parametrize("content", ["{", *(json.dumps({"format": f"decisions {n}"}) for n in (2, 3, 4))])
 def test_a_file_of_decisions_that_cannot_be_read_is_left_alone(prepared, tmp_path, content):
     (tmp_path / "mine.json").write_text(content)
     with pytest.raises(ConeSepError, match="mine.json"):
@@ -69,8 +58,8 @@ def test_a_file_of_decisions_that_cannot_be_read_is_left_alone(prepared, tmp_pat
 
 
 def test_typed_decisions_count_once_and_outlive_a_new_audit(prepared, tmp_path):
-    experiment, path = prepared(chain(12)), tmp_path / "run" / "audit.csv"
-    result = audit(experiment, 2)
+    desk = Desk(prepared(chain(12)))
+    experiment, result, path = desk.experiment, desk.result, desk.sheet
     write_audit(experiment, result)
     sheet = read(path).set_index("line")
     sheet.loc[["3", "4"], "decision"] = ["Drop", "proposal"]
@@ -111,108 +100,94 @@ def test_the_cleaned_table_has_the_users_columns_and_works_from_anywhere(prepare
         write_cleaned(review, tmp_path / "table.csv")
 
 
-def half_reversed():
-    triplets, names, texts = colour_changes()
-    rows = [(names[r], texts[t], names[y]) for r, t, y in triplets[::2].tolist()]
-    return [row[::-1] if at % 2 else row for at, row in enumerate(rows)]
+def test_a_text_and_a_target_add_up_and_a_text_may_speak_of_a_target(prepared, tmp_path):
+    review = Review(prepared(chain(12)))
+    review.decide({3: "text: new; really", 4: "Target: 50.png, text: has a text: SALE", 5: "text: red, target: 52.png"})
+    review.decide({3: "target: 51.png", 6: "text: is red, target: a younger buyer"})
+    rows = read_cleaned(write_cleaned(review, tmp_path / "clean.csv"))[["text", "target"]].to_numpy().tolist()
+    assert rows[1:4] == [["new; really", "51.png"], ["has a text: SALE", "50.png"], ["red", "52.png"]]
+    assert rows[4] == ["is red, target: a younger buyer", "5.png"]
+    with pytest.raises(ConeSepError, match="mistyped.png does not exist"):
+        review.decide({7: "text: red; target: mistyped.png"})
 
 
-@pytest.mark.slow
-def test_correcting_rows_raises_the_score(prepared, tmp_path):
-    triplets, names, texts = colour_changes()
-    true = [(names[r], texts[t], names[y], "train" if at % 9 else "val") for at, (r, t, y) in enumerate(triplets[::2])]
-    wrong = [at for at in range(len(true)) if at % 3]
-    rows = [(*row[:2], true[at - 100][2], row[3]) if at in wrong else row for at, row in enumerate(true)]
-    experiment = prepared(rows, ("reference", "text", "target", "split"), epochs=6, batch_size=32, method="robust")
-    review = Review(experiment)
-    review.decide({at + 2: f"target: {true[at][2]}" for at in wrong})
-    found = compare(experiment, write_cleaned(review, tmp_path / "clean.csv"), seeds=2)
-    means = found.runs.groupby(["model", "table"])["score"].mean()
-    assert list(found.table.index) == ["untrained", "infonce", "robust"] and len(found.runs) == 12
-    assert means["infonce", "after"] > means["infonce", "before"] + 3 and "on the cleaned table" in found.advice
-    best = load_run(train_best(experiment, tmp_path / "clean.csv", found).path)
-    assert best.path == tmp_path / "run" / f"{found.best[0]}-cleaned" and best.config.method == found.best[0]
-    assert Path(best.config.data_root).name == "clean.csv"
+def test_a_label_is_one_of_the_tables_own(prepared):
+    desk = Desk(prepared(LABELS, ("image", "label")))
+    with pytest.raises(ConeSepError, match="'trcuk' is not one of the table's labels. The nearest are 'truck'"):
+        desk.review.decide({2: "text: trcuk"})
+    desk.review.decide({2: "text: Dog"})
+    card = ReviewWidget(desk.result, desk.review).cards[1]
+    assert card.boxes["text"].options == ("cat", "dog", "truck") and "Exchange" not in card.buttons
+    card.boxes["text"].value = "truck"
+    assert desk.decided() == {2: "text: dog", 3: "text: truck"}
 
 
-def test_nothing_done_to_held_out_rows_moves_the_score(prepared, tmp_path, monkeypatch):
-    experiment = prepared(half_reversed()[:120], method="infonce")
-    review, held = Review(experiment), experiment.dataset.held_out.nonzero()[:, 0].tolist()
-    review.decide({row + 2: ["drop", "exchange", "text: easy", "target: 63.png"][row % 4] for row in held})
-    trained, trainer = [], Experiment.trainer
-    monkeypatch.setattr(
-        Experiment, "trainer", lambda self, **how: trained.append(self.data.triplets) or trainer(self, **how)
-    )
-    found = compare(experiment, write_cleaned(review, tmp_path / "clean.csv"), seeds=2)
-    assert all(torch.equal(each, trained[0]) for each in trained) and found.queries == len(held)
-    assert (found.table["before"] == found.table["after"]).all()
-
-
-@pytest.mark.parametrize(
-    ("scores", "advice"),
-    [
-        ([50, 50, 30, 31, 40, 41], "Use the untrained model"),
-        (
-            [10, 10, 30, 50, 40, 41],
-            "Use infonce, trained on the cleaned table. It leads mine by 9.0 ± 0.0. Cleaning helped infonce "
-            "(+20.0 ± 0.0). Cleaning helped mine (+1.0 ± 0.0).",
-        ),
-        (
-            [10, 10, 30, 30, 45, 41],
-            "Use mine, trained on the original table. It leads infonce by 15.0 ± 0.0. Cleaning hurt mine (-4.0 ± 0.0). "
-            "Cleaning made no clear difference to infonce (+0.0 ± 0.0, which is within noise).",
-        ),
-        (
-            [10, 10, 30, 40.3, 35, 40],
-            "Use infonce, trained on the cleaned table. It leads mine by 0.3 ± 0.0, which is tri",
-        ),
-    ],
-)
-def test_the_advice_follows_the_scores(scores, advice):
-    cells = [(model, table) for model in ("untrained", "infonce", "mine") for table in ("before", "after")]
-    runs = [(*cell, seed, score + seed) for cell, score in zip(cells, scores, strict=True) for seed in range(3)]
-    assert SMALLEST_GAP == comparing.SMALLEST_POINTS
-    assert Comparison(pd.DataFrame(runs, columns=["model", "table", "seed", "score"]), 9).advice.startswith(advice)
-
-
-def test_a_table_edited_in_place_keeps_its_folder_and_gets_a_like_for_like_score(prepared):
-    header = ("reference", "text", "target", "split")
-    rows = [(*row, "train" if at < 260 else "val") for at, row in enumerate(half_reversed()[:300])]
-    rows = rows[:260] * 2 + rows[260:]
-    first = prepared(rows, header)
-    run = train(first)
-    write_audit(first, audit(first, 2))
-    assert like_for_like(first, run.composer) == ""
-    fewer = prepared(rows[20:-15], header)
-    composer = train(fewer).composer
-    assert fewer.config.batch_size == first.config.batch_size == 16
-    expected = f"On the 40 rows held out at first, this model scores {first.evaluate(composer).score:.1f}"
-    assert expected in like_for_like(fewer, composer)
-    write_audit(fewer, audit(fewer, 2))
-    assert expected in like_for_like(fewer, composer)
+@pytest.fixture
+def desk(prepared):
+    """Its ranking is the table's order, so the first card shows line 2."""
+    return Desk(prepared(chain(12)))
 
 
 def test_the_widget_reaches_every_row_and_shows_text_as_text(prepared):
-    rows = [*chain(11), ("20.png", "<b>$5 是</b>", "21.png"), ("1.png", "lost", "gone.png")]
-    experiment = prepared(rows, missing_images="skip")
-    widget, pages = ReviewWidget(audit(experiment, 2), Review(experiment)), []
+    desk = Desk(
+        prepared(
+            [*chain(11), ("20.png", "<b>$5 是</b>", "21.png"), ("1.png", "lost", "gone.png")], missing_images="skip"
+        )
+    )
+    widget = ReviewWidget(desk.result, desk.review)
+    pages = []
     for page in (1, 2, 3):
         widget.page.value = page
-        pages += [box.children[0].value for box in widget.rows.children]
-    assert len(set(pages)) == len(rows) and "cannot be read" in pages[-1]
-    assert sum("&lt;b&gt;$5 是&lt;/b&gt;" in html for html in pages) >= 1 and not any("<b>$5" in html for html in pages)
+        pages += [card.view.value for card in widget.cards]
+    assert len(set(pages)) == 13 and "cannot be read" in pages[-1]
+    assert "&lt;b&gt;$5 是&lt;/b&gt;" in pages[-2] and not any("<b>$5" in html for html in pages)
 
 
-def test_the_widget_saves_what_is_typed_and_refuses_beside_the_box(prepared):
-    experiment = prepared(chain(12))
-    review = Review(experiment)
-    widget = ReviewWidget(audit(experiment, 2), review)
-    card, row = widget.cards[1], widget.cards[1].row
-    card.boxes["text"].value, card.boxes["target"].value = "is red", "nowhere.png"
+def test_the_widget_saves_what_is_typed_and_refuses_beside_the_box(desk):
+    widget = ReviewWidget(desk.result, desk.review)
+    card = widget.cards[1]
+    card.boxes["text"].value = "is red; target: 9.png"
+    card.boxes["target"].value = "nowhere.png"
     assert "nowhere.png does not exist" in card.message.value and card.boxes["target"].value == "nowhere.png"
     widget.page.value = 2
-    assert f"Not saved: line {row + 2}" in widget.status.value and not card.message.value
-    assert [each for each in review.decisions if each] == ["text: is red"]  # turning the page decided nothing
+    assert "Not saved: line 3" in widget.status.value
     widget.page.value = 1
-    card.boxes["target"].value = "40.png"
-    assert review.decisions[row] == "text: is red; target: 40.png" and "Not saved" not in widget.status.value
+    widget.cards[1].boxes["target"].value = "40.png"
+    assert desk.review.states()[1].decision[:3] == ("", "is red; target: 9.png", "40.png")
+    assert list(desk.decided()) == [3] and "Not saved" not in widget.status.value
+
+
+def test_keep_keeps_a_new_text_and_any_other_loss_is_shown(desk):
+    first, second, *_ = ReviewWidget(desk.result, desk.review).cards
+    first.boxes["text"].value = "is red"
+    first.buttons["Keep"].click()
+    second.buttons["Exchange"].click()
+    second.boxes["text"].value = "is blue"
+    assert desk.decided() == {2: "text: is red", 3: "text: is blue"}
+    assert "replaced" not in first.view.value and "This replaced “exchange”" in second.view.value
+
+
+def test_a_click_that_arrives_after_the_page_has_turned_reaches_its_own_row(desk):
+    widget = ReviewWidget(desk.result, desk.review)
+    drop = widget.cards[0].buttons["Drop"]
+    widget.page.value = 2
+    drop.click()
+    assert desk.decided() == {2: "drop"} and "Line 2 is “drop”" in widget.status.value
+
+
+def test_a_click_on_a_row_that_a_colleague_has_decided_is_a_conflict_with_a_button_for_each_side(desk, tmp_path):
+    widget = ReviewWidget(desk.result, desk.review)
+    widget.page.value = 2
+    desk.review.read_typed(desk.open_new_audit().save(tmp_path / "ann.csv", {8: "drop"}))
+    widget.cards[0].buttons["Keep"].click()  # this must not count as a look at the next card
+    widget.cards[1].buttons["Keep"].click()
+    widget.cards[1].buttons["Keep"].click()
+    assert desk.review.conflicts == {8: ["drop", "keep"]}
+
+    widget.page.value = 1
+    widget.to_conflicts.click()
+    (card,) = widget.cards
+    assert [button.description for button in card.sides.children] == ["Use “drop”", "Use “keep”"]
+    card.sides.children[0].click()
+    assert decided(desk.review) == {7: "keep", 8: "drop"} and not desk.review.conflicts
+    assert desk.review.undo() == [8] and desk.review.conflicts == {8: ["drop", "keep"]}

@@ -1,6 +1,5 @@
-"""No decision is lost: sheets that are old or copied, several reviewers, moved folders, and files of 28e0dde."""
+"""No decision is lost: sheets that are old or copied, several reviewers, moved folders, and released files."""
 
-import csv
 import json
 import random
 import shutil
@@ -8,54 +7,15 @@ from pathlib import Path
 from unicodedata import normalize
 
 import pytest
-import torch
 from colour_table import chain, prepared  # noqa: F401
+from review_desk import Desk, Spreadsheet, decided
 
 from conesep_lib import ConeSepError, train
 from conesep_lib._support.digests import digest
-from conesep_lib.audit import Audit, Review, prepare_table, read_cleaned, write_audit, write_cleaned
-from conesep_lib.datasets.base import ABSENT
+from conesep_lib.audit import Review, prepare_table, read_cleaned, write_audit, write_cleaned
+from conesep_lib.audit.decisions import Decision
 
 RELEASED = Path(__file__).with_name("released") / "review"
-
-
-class Spreadsheet:
-    """A sheet that someone has open. It knows nothing of what happens to the file afterwards."""
-
-    def __init__(self, path):
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            self.rows = {int(row["line"]): row for row in csv.DictReader(file)}
-
-    def save(self, path, typed=None):
-        for line, cell in (typed or {}).items():
-            self.rows[line]["decision"] = cell
-        with path.open("w", encoding="utf-8-sig", newline="") as file:
-            writer = csv.DictWriter(file, self.rows[2])
-            writer.writeheader()
-            writer.writerows(self.rows.values())
-        return path
-
-
-class Desk:
-    def __init__(self, experiment):
-        """With an audit that found nothing, which takes no training."""
-        dataset, rows = experiment.dataset, len(experiment.dataset.rows)
-        evidence = (torch.zeros(rows, width) for width in (4, 4, 7))
-        oddness, repairs = torch.zeros(len(dataset.images)), torch.full((rows, 2), ABSENT)
-        self.result = Audit(dataset, torch.zeros(rows), *evidence, torch.ones(8) / 8, 0.5, oddness, repairs)
-        self.experiment, self.review = experiment, Review(experiment)
-        self.sheet = Path(experiment.config.run_dir) / "audit.csv"
-
-    def open_new_audit(self):
-        write_audit(self.experiment, self.result, self.review)
-        return Spreadsheet(self.sheet)
-
-    def decided(self):
-        return decided(Review(self.experiment))
-
-
-def decided(review):
-    return {line: each for line, each in enumerate(review.decisions, 2) if each}
 
 
 @pytest.fixture
@@ -64,30 +24,39 @@ def desk(prepared):
 
 
 def test_saving_a_sheet_that_was_left_open_erases_nothing(desk):
-    left_open, clicks = desk.open_new_audit(), dict.fromkeys(range(3, 33), "drop")
+    left_open = desk.open_new_audit()
+    clicks = dict.fromkeys(range(3, 33), "drop")
     desk.review.decide(clicks)
     desk.open_new_audit()
     left_open.save(desk.sheet, {40: "keep"})
     assert desk.decided() == clicks | {40: "keep"}
-    desk.open_new_audit()
-    left_open.save(desk.sheet, {40: "exchange"})  # a second thought about one's own cell is no conflict
-    assert desk.decided() == clicks | {40: "exchange"} and not desk.review.conflicts
+    left_open.save(desk.sheet, {40: "exchange"})  # nothing tells this from a colleague's copy
+    assert desk.decided() == clicks | {40: "keep"} and desk.review.conflicts == {40: ["keep", "exchange"]}
 
 
-@pytest.mark.parametrize("second_name", ["a.csv", "b.csv"])
-def test_two_reviewers_copies_merge_and_a_conflict_keeps_both(desk, tmp_path, capsys, second_name):
+def test_two_reviewers_copies_merge_and_a_conflict_keeps_both(desk, tmp_path, capsys):
     desk.review.decide({3: "keep", 6: "keep"})
-    a, b = desk.open_new_audit(), desk.open_new_audit()
-    desk.review.read_typed(a.save(tmp_path / "a.csv", {3: "drop", 5: "text: new", 6: "drop"}))
-    desk.review.read_typed(b.save(tmp_path / second_name, {4: "drop", 5: "target: 50.png", 6: "exchange"}))
-    assert desk.decided() == {3: "drop", 4: "drop", 5: "text: new; target: 50.png", 6: "drop"}
-    assert desk.review.conflicts == {6: ["drop", "exchange"]}
+    ann, bob = desk.open_new_audit(), desk.open_new_audit()
+    desk.review.read_typed(ann.save(tmp_path / "ann.csv", {3: "drop", 5: "text: new", 6: "drop", 7: "drop"}))
+    desk.review.read_typed(bob.save(tmp_path / "bob.csv", {4: "drop", 5: "target: 50.png", 6: "exchange", 7: "drop"}))
+    assert desk.decided() == {3: "drop", 4: "drop", 5: "text: new", 6: "drop", 7: "drop"}
+    assert desk.review.conflicts == {5: ["text: new", "target: 50.png"], 6: ["drop", "exchange"]}
     assert "line 6 has 'drop' and 'exchange'" in capsys.readouterr().err
 
     third = desk.open_new_audit()
     assert third.rows[6]["other_decisions"] == "exchange"
     third.save(desk.sheet, {6: "exchange"})
-    assert desk.decided()[6] == "exchange" and not desk.review.conflicts
+    desk.review.decide({5: "target: 50.png"})
+    assert [desk.decided()[line] for line in (5, 6)] == ["target: 50.png", "exchange"] and not desk.review.conflicts
+
+
+def test_a_new_image_and_a_new_text_for_one_pair_conflict(prepared, tmp_path):
+    desk = Desk(prepared([row[:2] for row in chain(20)], ("image", "caption")))
+    sheet = desk.open_new_audit().save(tmp_path / "ann.csv", {3: "target: 50.png", 4: "target: 50.png"})
+    desk.review.decide({3: "text: new"})
+    desk.review.read_typed(sheet)
+    desk.review.decide({4: "text: new"})
+    assert desk.review.conflicts == {3: ["text: new", "target: 50.png"], 4: ["target: 50.png", "text: new"]}
 
 
 def test_a_decision_beside_one_repeat_counts_for_all_every_time(desk, tmp_path):
@@ -99,27 +68,26 @@ def test_a_decision_beside_one_repeat_counts_for_all_every_time(desk, tmp_path):
     assert Review(desk.experiment).conflicts == dict.fromkeys([2, 42, 43], ["drop", "exchange"])
 
 
-def test_undo_takes_back_only_ones_own_step_and_a_double_click_is_one(desk):
-    first, second = desk.review, Review(desk.experiment)
-    first.decide({3: "drop"})
-    first.decide({3: "drop"})
-    second.decide({4: "keep"})
-    desk.open_new_audit().save(desk.sheet, {5: "drop"})
-    first.read_typed()
-    assert first.undo() == [3] and first.undo() == [] and desk.decided() == {4: "keep", 5: "drop"}
-
-
-def test_a_colleague_cannot_undo_ones_steps(desk, monkeypatch, tmp_path):
+def test_undo_takes_back_only_ones_own_step_and_a_repeat_is_no_step(desk):
     desk.review.decide({3: "drop"})
-    monkeypatch.setenv("HOME", str(tmp_path / "colleague"))
-    assert Review(desk.experiment).undo() == [] and desk.decided() == {3: "drop"}
+    desk.review.decide({3: "drop"})
+    Review(desk.experiment).decide({4: "keep"})
+    desk.open_new_audit().save(desk.sheet, {5: "drop"})
+    desk.review.refresh()
+    assert Review(desk.experiment).undo() == []
+    assert desk.review.undo() == [3] and desk.review.undo() == [] and desk.decided() == {4: "keep", 5: "drop"}
 
 
-def test_a_text_and_a_target_are_both_carried_out(desk, tmp_path):
-    desk.review.decide({3: "text: new; really", 4: "Target: 50.png, text: has a text: SALE"})
-    desk.review.decide({3: "target: 51.png"})
-    rows = read_cleaned(write_cleaned(desk.review, tmp_path / "clean.csv")).to_numpy().tolist()
-    assert rows[1:3] == [["1.png", "new; really", "51.png"], ["2.png", "has a text: SALE", "50.png"]]
+@pytest.mark.parametrize("is_named", [True, False])
+def test_an_edit_that_was_undone_returns_only_when_its_sheet_is_asked_for(desk, tmp_path, is_named):
+    desk.open_new_audit().save(desk.sheet, {3: "drop"})
+    path = desk.sheet if is_named else ""
+    desk.review.read_typed(path)
+    assert desk.review.undo() == [3]
+    write_cleaned(desk.review, tmp_path / "clean.csv")
+    assert desk.decided() == {}
+    desk.review.read_typed(path)
+    assert desk.decided() == {3: "drop"}
 
 
 def test_a_new_target_follows_its_file_or_is_named_when_gone(prepared, tmp_path):
@@ -141,9 +109,17 @@ def test_typed_decisions_outlive_training_on_an_edited_table(desk, prepared):
     assert decided(Review(edited)) == {3: "drop"}
 
 
-def test_a_sheet_restores_the_decisions_that_it_shows_if_their_file_is_lost(desk):
+def test_decisions_typed_into_the_folder_of_other_settings_are_found(prepared):
+    desk = Desk(prepared(chain(12), run_dir=""))
+    desk.open_new_audit().save(desk.sheet, {3: "drop"})
+    later = Desk(prepared(chain(12), run_dir="", epochs=2))
+    assert later.sheet != desk.sheet and later.decided() == {3: "drop"}
+
+
+def test_a_sheet_restores_a_lost_file_of_decisions_and_a_named_file_starts_afresh(desk, tmp_path):
     desk.review.decide({3: "drop"})
     desk.open_new_audit()
+    assert not decided(Review(desk.experiment, tmp_path / "fresh.json"))
     desk.review.path.unlink()
     assert desk.decided() == {3: "drop"}
 
@@ -185,122 +161,182 @@ def test_a_very_long_cell_does_not_shut_the_review(prepared):
     assert desk.decided() == {3: "drop"}
 
 
-def in_project(folder, monkeypatch):
+def in_project(folder, monkeypatch, run_dir="runs/mine"):
     monkeypatch.chdir(folder)
     monkeypatch.delenv("CONESEP_RUNS", raising=False)
-    return prepare_table(data_root="table.csv", backbone="small", device="cpu", epochs=1, run_dir="runs/mine")
+    return prepare_table(data_root="table.csv", backbone="small", device="cpu", epochs=1, run_dir=run_dir)
 
 
 @pytest.mark.parametrize("carry", [shutil.move, shutil.copytree])
 def test_a_project_that_is_moved_or_copied_keeps_its_decisions(prepared, tmp_path, monkeypatch, carry):
-    here, there = shutil.copytree(RELEASED, tmp_path / "here"), tmp_path / "far" / "there"
+    here = shutil.copytree(RELEASED, tmp_path / "here")
+    there = tmp_path / "far" / "there"
     desk = Desk(in_project(here, monkeypatch))
-    sheet = desk.open_new_audit()
+    desk.open_new_audit().save(desk.sheet, {4: "drop"})
     desk.review.decide({3: "target: 40.png"})
-    desk.review.read_typed(sheet.save(here / "ann.csv", {4: "drop"}))
     assert str(tmp_path) not in desk.review.path.read_text()
     there.parent.mkdir()
     carry(here, there)
-    sheet.save(there / "ann.csv", {5: "keep"})
     review = Review(in_project(there, monkeypatch))
-    assert decided(review) == {3: "target: 40.png", 4: "drop", 5: "keep"} and review.path.resolve().is_relative_to(
-        there
-    )
+    assert decided(review) == {3: "target: 40.png", 4: "drop"} and review.path.resolve().is_relative_to(there)
 
 
-def test_another_table_of_the_same_name_has_its_own_decisions(desk, tmp_path):
+def test_another_table_of_the_same_name_has_its_own_decisions(prepared, tmp_path):
+    desk = Desk(prepared(chain(12), run_dir=""))
     desk.review.decide({3: "drop"})
+    desk.open_new_audit().save(desk.sheet, {4: "drop"})
     other = shutil.copytree(RELEASED, tmp_path / "other") / "table.csv"
     assert not decided(Review(prepare_table(data_root=other, backbone="small")))
 
 
+def released_project(tmp_path, made_in, places):
+    """Put stored files where a release left them. Only its folder was replaced in them, by PROJECT."""
+    project = shutil.copytree(RELEASED, tmp_path / "project")
+    old = tmp_path / made_in
+    for name, place in places.items():
+        path = project / place.format(digest(str(old / "table.csv"))[:8])
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text((RELEASED / name).read_text("utf-8").replace("PROJECT", old.as_posix()), "utf-8")
+    return project
+
+
+def test_the_sheet_of_9f23f18_has_no_decisions_and_is_kept(prepared, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / "audit.csv").write_text(
+        "line,doubt,suspect,reference,text,target\n2,0.5,text,0.png,mine,1.png\n"
+    )
+    desk = Desk(prepared(chain(12)))
+    desk.open_new_audit()
+    assert desk.decided() == {} and "mine" in next(tmp_path.glob("run/superseded/audit*.csv")).read_text()
+
+
 @pytest.mark.parametrize("made_in", ["project", "elsewhere"])
 def test_the_files_of_28e0dde_open_whole(prepared, tmp_path, monkeypatch, made_in):
-    """That commit wrote them, and only its folder was replaced, by PROJECT. Lines 2 and 10 were typed and not read."""
-    project, old = shutil.copytree(RELEASED, tmp_path / "project"), tmp_path / made_in
-    stored = project / "runs" / "reviews" / f"table-{digest(str(old / 'table.csv'))[:8]}.json"
-    for name, path in (("decisions.json", stored), ("audit.csv", project / "runs" / "mine" / "audit.csv")):
-        path.parent.mkdir(parents=True)
-        path.write_text((RELEASED / name).read_text("utf-8").replace("PROJECT", old.as_posix()), "utf-8")
-    left_open, desk = Spreadsheet(path), Desk(in_project(project, monkeypatch))
+    """Lines 2 and 10 were typed and not read."""
+    places = {"decisions.json": "runs/reviews/table-{}.json", "audit.csv": "runs/mine/audit.csv"}
+    project = released_project(tmp_path, made_in, places)
+    left_open = Spreadsheet(project / "runs/mine/audit.csv")
+    desk = Desk(in_project(project, monkeypatch))
     expected = {2: "drop", 4: "exchange", 5: "text: =是红色的; target: none", 6: "target: 40.png", 7: "keep"}
     expected |= {8: "text: typed", 9: "drop", 10: "exchange"}
     assert decided(desk.review) == expected and not desk.review.conflicts
-    assert json.loads(stored.read_text())["format"] == "decisions 2"
     assert read_cleaned(write_cleaned(desk.review, "clean.csv"))["text"][2] == "=是红色的; target: none"
 
     desk.open_new_audit()
-    left_open.save(desk.sheet, {11: "keep"})
-    assert desk.decided() == expected | {11: "keep"}
-    assert [desk.review.undo() for _ in range(4)] == [[9], [3, 7], [7, 8], [6]]
-    assert [desk.decided().get(line) for line in (3, 6, 7, 9)] == ["drop", "text: first", None, None]
+    desk.review.read_typed(left_open.save(desk.sheet, {11: "keep"}))
+    assert desk.decided() == expected | {11: "keep"} and not desk.review.conflicts
+
+
+@pytest.mark.parametrize("made_in", ["project", "elsewhere"])
+def test_the_files_of_0ccddc1_open_whole(prepared, tmp_path, monkeypatch, made_in):
+    """Lines 2 and 10 of audit.csv and line 11 of ann.csv were typed and not read. bob.csv was read, and undone."""
+    folder = "runs/table-conesep-sigma0.0-seed0-f020affa"  # that release's default folder
+    places = {"decisions.json": "runs/reviews/table-{}.json", "ann.csv": "ann.csv", "bob.csv": "bob.csv"}
+    places |= {name: f"{folder}/{name}" for name in ("audit.csv", "run.json")}
+    project = released_project(tmp_path, made_in, {f"0ccddc1/{name}": place for name, place in places.items()})
+    desk = Desk(in_project(project, monkeypatch, run_dir=""))
+    expected = {2: "drop", 3: "drop", 4: "exchange", 5: "text: 是红色的; target: 40.png"}  # as that release reads them
+    expected |= {6: "text: clicked; target: 0.png", 7: "keep", 9: "drop", 10: "exchange", 11: "keep"}
+    assert decided(desk.review) == expected and desk.review.conflicts == {4: ["exchange", "drop"]}
+    assert json.loads(desk.review.path.read_text())["format"] == "decisions 3"
+
+    Spreadsheet(project / folder / "audit.csv").save(project / folder / "audit.csv", {3: "keep"})
+    assert desk.decided() == expected | {3: "keep"}
+    desk.review.read_typed("ann.csv")
+    desk.review.read_typed("bob.csv")
+    assert desk.decided() == expected | {3: "keep", 8: "drop"} and desk.review.conflicts == {4: ["exchange", "drop"]}
 
 
 class Model:
-    """What should happen, told by someone who sees every keystroke, and so needs to read nothing from a sheet."""
+    """The rule, applied by someone who watches every reviewer, and so needs to read no stamp and no file."""
 
     def __init__(self):
-        self.log = []  # who, line, decision, the decisions that conflict with it
+        self.log = []  # who, line, decision, what became of it, and the cell that held it
+        self.changes = dict.fromkeys(range(2, 5), 0)  # by line
+        self.read_before = set()
 
-    def state(self, line):
-        entries = [entry for entry in self.log if entry[1] == line]
-        decision = next((entry[2] for entry in reversed(entries) if entry[2] is not None), "")
-        return decision, [each for each in entries[-1][3] if each != decision] if entries else []
+    def sides(self, line):
+        sides = []
+        for _, _, decision, outcome, _ in (entry for entry in self.log if entry[1] == line):
+            if outcome == "settles":
+                sides = [decision]
+            elif outcome == "taken":
+                sides = [decision, *(side for side in sides[1:] if side != decision)]
+            elif decision not in sides:
+                sides.append(decision)
+        return sides or [""]
 
-    def click(self, who, line, decision):
-        self.log.append((who, line, decision, []))
+    def view(self, line):
+        return self.sides(line)[0], self.changes[line]
+
+    def edit(self, who, line, decision, view, is_cell=False, asked=False):
+        cell = (line, decision, view) if is_cell else None
+        now, *others = self.sides(line)
+        outcome = "settles" if view == self.view(line) else "taken" if now in (view[0], decision) else "conflict"
+        if is_cell:
+            is_recorded = any(entry[4] == cell for entry in self.log) if asked else cell in self.read_before
+            self.read_before.add(cell)
+        else:
+            is_recorded = decision in others if outcome == "conflict" else decision == now
+            is_recorded = is_recorded and not (outcome == "settles" and others)
+        if not is_recorded:
+            self.log.append((who, line, decision, outcome, cell))
+            self.changes[line] += 1
 
     def undo(self, who):
         own = [at for at, entry in enumerate(self.log) if entry[0] == who]
-        return [self.log.pop(own[-1])[1]] if own else []
-
-    def edit(self, line, shown, typed):
-        (now, others), (was, seen) = self.state(line), shown
-        others = [each for each in others if each not in seen]
-        if typed and now not in ("", was):
-            self.log.append(("sheet", line, None, [*others, typed]))
-        else:
-            self.log.append(("sheet", line, typed if typed or now == was else None, others))
+        if not own:
+            return []
+        line = self.log.pop(own[-1])[1]
+        self.changes[line] += 1
+        return [line]
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_any_interleaving_of_clicks_audits_copies_and_saves(prepared, tmp_path, monkeypatch, seed):
+@pytest.mark.parametrize("seed", range(4))
+def test_any_interleaving_of_clicks_sheets_and_undos_follows_the_rule(prepared, tmp_path, monkeypatch, seed):
     monkeypatch.setattr("os.fsync", lambda _: None)
-    desk, model, choose = Desk(prepared(chain(10))), Model(), random.Random(seed).choice
-    reviewers, lines, copies, conflicts = [desk.review, Review(desk.experiment)], range(2, 6), [], 0
-    desk.open_new_audit()
-    written = (desk.sheet.read_bytes(), {line: model.state(line) for line in lines})
-    cleared = set()
-    for moment in range(120):
-        who, line, text = choose([0, 1]), choose(lines), f"text: {moment}"  # each decision is its own, to be traced
-        match choose(["click", "click", "undo", "audit", "copy", "type", "type", "type", "save"]):
-            case "click":
-                reviewers[who].decide({line: text})
-                model.click(who, line, text)
+    choose = random.Random(seed).choice
+    desk = Desk(prepared(chain(10)))
+    model = Model()
+    reviewers = [desk.review, Review(desk.experiment)]
+    screens, sheets, edited = [], [], []  # each with what it showed
+    conflicts = 0
+    for moment in range(150):
+        who = choose([0, 1])
+        line = choose(list(model.changes))
+        written = choose(["keep", "drop", "", f"text: {moment}"])
+        review = reviewers[who]
+        before = model.sides(line)
+        views = {each: model.view(each) for each in model.changes}
+        match choose(["look", "click", "click", "undo", "undo", "audit", "type", "type", "again", "again"]):
+            case "look":
+                screens.append((review.states(), views))
+            case "click" if screens:
+                states, shown = choose(screens[-3:])
+                review.edit(review.ids[line - 2], Decision.parse(written, bool), states[line - 2].stamp)
+                model.edit(who, line, written, shown[line])
+                now = review.conflicts.get(line, [review.decisions[line - 2]])
+                assert written in now  # whatever the model says, the click is kept,
+                assert before[0] in [*now, shown[line][0]] or not before[0]  # and replaces only what was on the screen
             case "undo":
-                assert reviewers[who].undo() == model.undo(who)
+                assert review.undo() == model.undo(who)
             case "audit":
                 desk.open_new_audit()
-                written = (desk.sheet.read_bytes(), {line: model.state(line) for line in lines})
-            case "copy":
-                (path := tmp_path / f"copy {moment}.csv").write_bytes(written[0])
-                reviewers[who].note_written(path)
-                copies.append((Spreadsheet(path), path, dict(written[1])))
-            case "type" if copies:
-                sheet, path, untouched = choose(copies[-4:])
-                if shown := untouched.pop(line, None):
-                    source = (line, sheet.rows[line]["written_from"])  # the same edit in two copies is one edit
-                    if shown[0] and source not in cleared and choose(range(4)) == 0:
-                        text = ""
-                        cleared.add(source)
-                    sheet.save(path, {line: text})
-                    model.edit(line, shown, text)
-                    reviewers[who].read_typed()
-            case "save" if copies:  # an old window is saved over audit.csv
-                choose(copies)[0].save(desk.sheet)
-                reviewers[who].read_typed()
-        states = {line: model.state(line) for line in lines}
-        assert decided(reviewers[who]) == {line: now for line, (now, _) in states.items() if now}, moment
-        assert reviewers[who].conflicts == {line: [now, *rest] for line, (now, rest) in states.items() if rest}, moment
-        conflicts += bool(reviewers[who].conflicts)
-    assert conflicts
+                sheets.append((desk.sheet.read_bytes(), views))
+            case "type" | "again" as action if sheets:
+                content, shown = choose(sheets[-3:])
+                if action == "again" and edited:
+                    content, shown, line, written = choose(edited[-6:])
+                edited.append((content, shown, line, written))
+                asked = choose([True, False])
+                path = tmp_path / "copy.csv" if asked else desk.sheet
+                path.write_bytes(content)
+                Spreadsheet(path).save(path, {line: written})
+                review.read_typed(path) if asked else Review(desk.experiment)
+                if written != shown[line][0]:
+                    model.edit(who if asked else None, line, written, shown[line], is_cell=True, asked=asked)
+        sides = {each: model.sides(each) for each in model.changes}
+        assert decided(review) == {each: now for each, (now, *_) in sides.items() if now}, moment
+        assert review.conflicts == {each: both for each, both in sides.items() if len(both) > 1}, moment
+        conflicts += bool(review.conflicts)
+    assert 0 < conflicts < 150

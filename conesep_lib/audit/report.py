@@ -131,11 +131,10 @@ def write_audit(experiment: Experiment, result: Audit, review: Review | None = N
             write_keeping(folder.path / "audit.csv", ranked)
         return ranked
     review = review or Review(experiment)
-    review.read_typed()
+    review.refresh()
     ranked = ranked_rows(result, review)
     with claimed_folder(experiment) as folder:
         write_keeping(folder.path / "audit.csv", ranked)
-    review.note_written(folder.path / "audit.csv")
     if skipped := int(ranked["doubt"].isna().sum()):
         notice(f"Rows not scored for want of an image: {skipped}. They are at the end of audit.csv, with no doubt.")
     return ranked
