@@ -24,7 +24,7 @@ from benchmarks import products
 from benchmarks.timing import print_header, print_row
 from conesep_lib import Method
 from conesep_lib.audit import Audit, audit, prepare_table
-from conesep_lib.audit.pair_clues import kernel_features
+from conesep_lib.audit.clues import kernel_features
 from conesep_lib.comparing import GapOfShares
 from conesep_lib.composers.features import TrainingSet
 from conesep_lib.methods import links

@@ -110,8 +110,7 @@ from conesep_lib.audit import (
     write_audit,
     write_cleaned,
 )
-from conesep_lib.audit.planting import MISTAKES
-from conesep_lib.audit.proof import like_for_like
+from conesep_lib.audit.doubt import MISTAKES
 from conesep_lib.composers.inference import embed_images, embed_queries
 from conesep_lib.evaluation import auroc
 from conesep_lib.similarity import cosines, paired_cosines
@@ -188,7 +187,6 @@ run = train(experiment)
 print(", ".join(f"{name} {value:.1f}%" for name, value in run.metrics["recall"].items()), end=" ")
 print(f"for {table.counts['queries']:,} held-out rows, among {table.counts['gallery']:,} images")
 print(f"score {run.metrics['score']:.1f}; untrained {experiment.untrained.score:.1f}.", end=" ")
-print(like_for_like(experiment, run.composer))  # empty, unless the table was edited after an earlier audit
 show(plots.search_figure(experiment, run.composer), "06_search")
 
 # %% [markdown]

@@ -6,10 +6,19 @@ from colour_table import audit_csv, chain, colour_changes, prepared  # noqa: F40
 
 from conesep_course.practice_table import marks, noisy_table
 from conesep_lib import ConeSepError, load_run, train
-from conesep_lib.audit import audit, by_column, by_picture, doubt, prepare_table
-from conesep_lib.audit.planting import MISTAKES
+from conesep_lib.audit import (
+    Review,
+    audit,
+    by_column,
+    by_picture,
+    compare,
+    doubt,
+    prepare_table,
+    train_best,
+    write_cleaned,
+)
+from conesep_lib.audit.doubt import MISTAKES, weigh
 from conesep_lib.audit.report import describe_table, ranked_rows, write_audit
-from conesep_lib.audit.weighing import weigh
 from conesep_lib.evaluation import auroc
 from conesep_lib.experiment import Experiment
 
@@ -17,10 +26,9 @@ from conesep_lib.experiment import Experiment
 @pytest.mark.slow
 def test_planted_rows_rise_and_their_part_is_named(prepared):
     table = noisy_table(*colour_changes())
-    result = audit(prepared(table.values.tolist(), table.columns, epochs=6, batch_size=32), folds=2)
+    result = audit(prepared(table.values.tolist(), table.columns, epochs=6, batch_size=32), folds=3)
     marked = marks(ranked_rows(result))
     assert (marked["AUROC"] > 0.8).all() and (marked["suspect right"] > 0.4).all(), marked
-    assert result.wrong_share == pytest.approx(0.2, abs=0.08)
 
 
 @pytest.mark.slow
@@ -46,6 +54,24 @@ def test_a_reversed_row_is_named_and_repairs_are_right(prepared):
         by_column(result, "writer")
 
 
+@pytest.mark.slow
+def test_correcting_rows_raises_the_score_and_the_cleaned_tables_model_is_saved(prepared, tmp_path):
+    triplets, names, texts = colour_changes()
+    true = [(names[r], texts[t], names[y], "train" if at % 9 else "val") for at, (r, t, y) in enumerate(triplets[::2])]
+    wrong = [at for at in range(len(true)) if at % 3]
+    rows = [(*row[:2], true[at - 100][2], row[3]) if at in wrong else row for at, row in enumerate(true)]
+    experiment = prepared(rows, ("reference", "text", "target", "split"), epochs=6, batch_size=32, method="infonce")
+    review = Review(experiment)
+    review.decide({at + 2: f"target: {true[at][2]}" for at in wrong})
+    found = compare(experiment, write_cleaned(review, tmp_path / "clean.csv"), seeds=2)
+    means = found.runs.groupby(["model", "table"])["score"].mean()
+    assert means["infonce", "after"] > means["infonce", "before"] + 3 and found.best == ("infonce", "after")
+    best = load_run(train_best(experiment, tmp_path / "clean.csv", found).path)
+    assert best.path == tmp_path / "run" / "infonce-cleaned" and best.config.data_root.endswith("clean.csv")
+    other = train_best(experiment, write_cleaned(review, tmp_path / "other.csv"), found)
+    assert other.config.data_root.endswith("other.csv") and load_run(best.path).config == best.config
+
+
 def test_the_classifier_recovers_a_known_share_and_evidence():
     random, size = torch.Generator().manual_seed(0), 4000
     mistake = torch.arange(len(MISTAKES)).repeat_interleave(600)
@@ -54,16 +80,27 @@ def test_the_classifier_recovers_a_known_share_and_evidence():
         kinds[:, None] == torch.arange(len(MISTAKES))
     )
     clues = {"emptiness" if name == "empty phrase" else name: values[:, at] for at, name in enumerate(MISTAKES)}
-    log_ratio, shares = weigh(clues, mistake, torch.full_like(mistake, size - 1))
+    log_ratio, shares = weigh(clues, mistake, torch.full_like(mistake, size - 1), tuple(MISTAKES))
     assert shares[1] == pytest.approx(0.15, abs=0.02) and shares[[2, 3, 5, 6]].max() < 0.01
     assert (log_ratio[:size, 0] - (3 * values[:size, 0] - 4.5)).abs().median() < 0.6  # of two unit Gaussians, 3 apart
 
 
-def test_no_share_is_estimated_from_few_rows_or_from_nonsense(prepared):
-    assert "cannot be estimated: the table has fewer than 500 rows" in audit(prepared(chain(12)), 2).advice
+def test_nothing_is_flagged_or_proposed_in_a_table_of_nonsense(prepared):
     drawn = torch.randint(64, (600, 3), generator=torch.Generator().manual_seed(0)).tolist()
-    nonsense = prepared([(f"{r}.png", f"text {t}", f"{y}.png") for r, t, y in drawn], run_dir="")
-    assert "cannot be estimated: the audit can hardly find" in audit(nonsense, 2).advice
+    result = audit(prepared([(f"{r}.png", f"text {t}", f"{y}.png") for r, t, y in drawn]), 2)
+    assert "can hardly find" in result.advice and result.stop_after == 0
+    assert (ranked_rows(result)[["suspect", "problem", "proposal"]] == "").all(axis=None)
+
+
+def test_rows_with_a_placeholder_come_first_and_name_its_part(prepared):
+    rows = [list(row) for row in chain(60)]
+    for at in range(0, 60, 3):
+        rows[at][2 * (at % 2)] = "63.png"
+    ranked = ranked_rows(result := audit(prepared(rows), 2))
+    first = ranked.head(20).sort_values("line")
+    assert first["line"].tolist() == list(range(2, 62, 3)) and first["suspect"].tolist() == ["reference", "target"] * 10
+    assert (ranked["problem"] == "placeholder image").tolist() == [True] * 20 + [False] * 40
+    assert result.advice.startswith("The first 20 rows") and by_picture(result).index[0] == "63.png"
 
 
 def test_texts_that_the_backbone_cannot_read_are_pointed_out(prepared, capsys):
@@ -111,6 +148,7 @@ def test_no_row_is_judged_by_a_model_that_saw_its_pictures_together(prepared, mo
     judged = [rows[: int((result.fold == fold).sum())] for fold, rows in enumerate(judged)]  # planted copies follow
     assert sorted(torch.cat(judged).tolist()) == sorted(experiment.dataset.rows.tolist())
     assert len(trained) == 4
+    assert not any(pairs(seen) & pairs(experiment.dataset.evaluation[0].triplets) for seen in trained)
     assert not any(pairs(seen) & pairs(unseen) for seen, unseen in zip(trained, judged, strict=True))
     assert result.doubt.isfinite().all() and len(result.doubt) == len(rows)
 
@@ -182,9 +220,15 @@ def test_a_foreign_audit_is_not_overwritten(prepared, tmp_path):
 
 
 def test_the_smallest_table_is_audited_even_if_one_pair_fills_it(prepared):
-    experiment = prepared(chain(10) + chain(1) * 30)
-    assert experiment.config.batch_size == 8
+    experiment = prepared(chain(10) + chain(1) * 30, sigma=0)
+    assert experiment.config.method == "conesep_plus"
     assert audit(experiment, folds=2).doubt.isfinite().all()
+
+
+def test_a_table_that_is_nearly_all_held_out_is_refused(prepared):
+    rows = [(*row, "val" if at > 1 else "train") for at, row in enumerate(chain(12))]
+    with pytest.raises(ConeSepError, match="Nearly every row is held out"):
+        audit(prepared(rows, ("reference", "text", "target", "split")))
 
 
 @pytest.mark.parametrize(
@@ -193,6 +237,7 @@ def test_the_smallest_table_is_audited_even_if_one_pair_fills_it(prepared):
         (9, {}, "9 different pairs of images, and an audit needs at least 10"),
         (12, {"folds": 1}, "folds: 1 is not valid"),
         (12, {"folds": "five"}, "folds: 'five' is not valid"),
+        (12, {"sigma": 0.2}, "sigma and holdout must be 0"),
         (12, {"method": "oracle"}, "cannot audit"),
         (12, {"batch_size": 64}, "batch_size: 64 is more than"),
     ],

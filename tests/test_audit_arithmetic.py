@@ -17,10 +17,9 @@ from scipy import optimize, stats
 from sklearn.metrics import roc_auc_score
 from torch.testing import assert_close
 
-from conesep_lib.audit import clues, doubt, folds, proof, repairs
-from conesep_lib.audit.planting import MISTAKES, PROBLEMS
-from conesep_lib.audit.result import Audit
-from conesep_lib.audit.weighing import weigh
+from conesep_lib.audit import clues, compare, doubt, folds
+from conesep_lib.audit.comparison import Comparison
+from conesep_lib.audit.doubt import MISTAKES, PROBLEMS, Audit, weigh
 from conesep_lib.datasets.base import ABSENT
 from conesep_lib.experiment import Experiment
 from conesep_lib.methods import links
@@ -100,7 +99,6 @@ def test_evidence_and_doubt(model):
         ]
         assert found[at].exp().tolist() == close([model.lift(r, t, y), *wrong])
         assert doubt.doubt(found)[at] == close(math.log(naive.mean(wrong) / model.lift(r, t, y)))
-        assert doubt.suspect(found)[at] == wrong.index(max(wrong))
 
 
 def test_a_judges_clues(model):
@@ -151,7 +149,7 @@ def test_the_surroundings_of_each_image_and_text():
     empty = [naive.mean(sorted(row[j] for j in phrases if j != i)[-4:]) for i, row in enumerate(similar)]
     empty = deviations(empty, range(15))
     assert near.look_alikes.tolist() == nearest and near.oddness.tolist() == close(odd)
-    assert near.similar_texts[0].tolist() == sorted(range(1, 15), key=lambda j: -similar[0][j])[:12]
+    assert near.similar_texts(torch.tensor([0]))[0].tolist() == sorted(range(1, 15), key=lambda j: -similar[0][j])[:12]
     assert near.emptiness.tolist() == close(empty)
 
     near.oddness[[0, 20]], near.emptiness[0] = 99, 99  # which the clues cut off
@@ -175,7 +173,7 @@ def test_a_better_text_is_the_networks_choice_among_the_linear_models_eight(mode
         short_list = triplets[sorted(fit, key=fit.get)[-8:], 1].tolist()
         lift, best = max((model.lift(r, text, y), text) for text in short_list)
         expected.append(best if lift > model.lift(r, own, y) else ABSENT)
-    assert repairs.better_texts(model.judge, triplets, model.parts, rows, donors).tolist() == expected
+    assert model.judge.better_texts(triplets, model.parts, rows, donors).tolist() == expected
     assert 0 < expected.count(ABSENT) < len(expected)
 
 
@@ -185,7 +183,7 @@ def test_a_better_target_is_the_best_image_that_is_no_copy_of_the_rows_own(model
         allowed = [image for image in pool.tolist() if image % 7 not in (r % 7, y % 7)]
         similarity, best = max((model.s(r, t, image), image) for image in allowed)
         expected.append(best if similarity > model.s(r, t, y) else ABSENT)
-    assert repairs.better_targets(model.judge, model.rows, pool, copies).tolist() == expected
+    assert model.judge.better_targets(model.rows, pool, copies).tolist() == expected
     assert 0 < expected.count(ABSENT) < len(expected)
 
 
@@ -203,7 +201,7 @@ def test_a_better_caption_is_the_text_that_fits_the_image_best(model):
         expected.append(best if similarity > model.s(0, own, image) else ABSENT)
     features = replace(features, of_pairs=True)
     composer._fuse = lambda _, words, prompts, fuse=composer._fuse: fuse(features.images[pairs[:1, 0]], words, prompts)
-    assert repairs.better_captions(composer, features, pairs, pool).tolist() == expected
+    assert clues.better_captions(composer, features, pairs, pool).tolist() == expected
     assert 0 < expected.count(ABSENT) < len(expected)
 
 
@@ -236,17 +234,16 @@ def test_the_classifier_reaches_the_optimum_that_scipy_finds():
         ratio, shares, table = model(fitted)
         trust = shares[0] / table[source]
     given = dict(zip(["other", "emptiness"], torch.tensor(raw).float().T, strict=True))
-    found_ratio, found_shares = weigh(given, torch.tensor(mistake), torch.tensor(source))
+    found_ratio, found_shares = weigh(given, torch.tensor(mistake), torch.tensor(source), tuple(MISTAKES))
     assert found_shares.tolist() == pytest.approx(shares, rel=0.02)
     assert np.abs(found_ratio.numpy() - np.log(ratio)).max() < 0.05
 
 
 def audit_with(shares, rows=500, separation=0.75):
     log_ratio, by_network, of_swaps = 2 * torch.randn(3, rows, 7, generator=seeded())
-    of_triplets, fold = SimpleNamespace(of_pairs=False), torch.zeros(rows)
-    return Audit(
-        of_triplets, fold, by_network[:, :4], of_swaps[:, :4], log_ratio, torch.tensor(shares), separation, None, None
-    )
+    dataset = SimpleNamespace(of_pairs=False, rows=torch.zeros(rows, 3, dtype=torch.long), usable=slice(None))
+    evidence = by_network[:, :4], of_swaps[:, :4], log_ratio, torch.tensor(shares)
+    return Audit(dataset, torch.zeros(rows), *evidence, separation, None, torch.tensor([False]), None, tuple(KINDS))
 
 
 @pytest.mark.parametrize(
@@ -269,22 +266,18 @@ def test_the_blend_and_what_is_read_from_it(shares, say):
         wrong, problem = (1 - shares[0]) * naive.mean(blend), max(by_problem, key=by_problem.get)
         assert result.evidence[at].exp().tolist() == close([1, *blend])
         assert result.doubt[at] == close(math.log(naive.mean(blend)))
-        assert result.chance[at] == close(wrong / (wrong + shares[0]))
+        assert result.problems[at] == (problem if wrong / (wrong + shares[0]) >= 0.25 else "")
         assert (PROBLEMS[result.problem[at]], PARTS[result.suspect[at]]) in MISTAKES.values()
         assert PROBLEMS[result.problem[at]] == problem
-    assert_close(result.by_network + result.by_links, result.evidence)
     assert result.doubt[result.worst_first].tolist() == sorted(result.doubt.tolist(), reverse=True)
 
 
-def test_the_share_of_wrong_rows_and_where_to_stop():
-    shares = [0.93, *[0.01] * 7]
-    result = audit_with(shares)
-    chances = result.chance.tolist()
-    worth_reading = [chance for chance in chances if chance >= 0.25]
-    assert result.wrong_share == close(naive.mean(chances)) and result.stop_after == len(worth_reading)
-    assert f"about {sum(worth_reading):.0f} wrong" in result.advice
-    for unknown in (audit_with(shares, rows=499), replace(result, separation=0.74)):
-        assert unknown.wrong_share is None and unknown.stop_after is None
+def test_the_rows_with_a_chance_of_a_quarter_are_flagged_unless_the_audit_is_blind():
+    result = audit_with([0.93, *[0.01] * 7])
+    worth_reading = [0.07 * ratio / (0.07 * ratio + 0.93) >= 0.25 for ratio in result.doubt.exp().tolist()]
+    assert result.flagged.tolist() == worth_reading and 0 < result.stop_after == sum(worth_reading) < 500
+    assert f"the worst {sum(worth_reading)} of 500" in result.advice and "%" not in result.advice
+    assert replace(result, separation=0.74).stop_after == 0
 
 
 def test_each_row_and_its_planted_copies_are_judged_and_repaired_by_the_other_folds_alone(prepared, monkeypatch):
@@ -296,31 +289,38 @@ def test_each_row_and_its_planted_copies_are_judged_and_repaired_by_the_other_fo
 
     same_pair = [("1.png", "back", "0.png"), ("copy.png", "again", "1.png")]  # as that of row 0
     rows = [(*row, "train" if at % 4 else "val") for at, row in enumerate(chain(18) + same_pair)]
-    experiment, count = prepared(rows, ("reference", "text", "target", "split"), epochs=2, batch_size=8), len(rows)
+    experiment = prepared(rows, (*PARTS, "split"), epochs=2, batch_size=8, method="infonce")
+    count = len(rows)
     monkeypatch.setattr(folds, "PLANTED", 6)
     trained, judges = spy(monkeypatch, Experiment, "trainer"), spy(monkeypatch, folds, "Judge")
-    planted, whitened = spy(monkeypatch, folds, "_with_planted"), spy(monkeypatch, links, "whitened_parts")
+    planted, whitened = spy(monkeypatch, folds, "_judge"), spy(monkeypatch, links, "whitened_parts")
     fitted, weighed = (
         spy(monkeypatch, links, "clean_covariance", any_covariance),
         spy(monkeypatch, folds, "weigh", any_weighing),
     )
-    lent, offered = spy(monkeypatch, repairs, "better_texts"), spy(monkeypatch, repairs, "better_targets")
+    lent, offered = spy(monkeypatch, clues.Judge, "better_texts"), spy(monkeypatch, clues.Judge, "better_targets")
     result = folds.audit(experiment, folds=3)
     triplets, fold, parts = result.triplets, result.fold, whitened[0][-1]
-    (*_, near, _, (everything, source, mistake)), (found, _, sources, _, (log_ratio, _)) = planted[0], weighed[0]
+    (*_, every, _, near, _), (found, _, sources, _, (log_ratio, _)) = planted[0], weighed[0]
+    everything, source, mistake = every.triplets, every.source, every.mistake
 
     assert fold[:18].bincount().tolist() == [6, 6, 6] and fold[0] == fold[18] == fold[19]
     assert not fold.equal(folds.image_pairs(experiment.dataset) % 3), "the pairs must be dealt at random"
     assert everything[:count].equal(triplets) and source.tolist() == [*range(count), *sources.tolist()]
     assert (everything[count:] == triplets[sources]).any(1).all()
-    in_training = [at for at in range(count) if at % 4]
-    donors = sorted(in_training, key=lambda at: near.emptiness[triplets[at, 1]])[:12]  # 1 + three quarters of 15
+    assert not any(row in triplets.tolist() for row in everything[count:].tolist())
+    in_training = [at for at in range(18) if at % 4]  # the last two rows have the images of a held-out one
+    teaches = torch.isin(torch.arange(count), torch.tensor(in_training))
+    donors = sorted(in_training, key=lambda at: near.emptiness[triplets[at, 1]])[:10]  # 1 + three quarters of 13
     for held, (*_, judge) in enumerate(judges):
         own, judged, (_, data, trainer) = fold == held, fold[source] == held, trained[1 + held]
-        assert data.triplets.equal(triplets[~own]) and trainer.epoch == 2 and judge.composer is trainer.composer
-        assert fitted[held][1].ne(0).any(1).equal(~own) and judge.covariance is fitted[held][-1]
+        assert (
+            data.triplets.equal(triplets[teaches & ~own]) and trainer.epoch == 2 and judge.composer is trainer.composer
+        )
+        assert fitted[held][1].any(1).nonzero().equal((teaches & ~own).nonzero())
+        assert judge.covariance is fitted[held][-1]
         assert judge.tau == experiment.config.tau and sorted(judge.others.tolist()) == sorted(triplets.tolist())
-        assert mistake[judged[count:]].bincount().tolist() == [1 + 6 * int(own.sum()) // count] * 7
+        assert mistake[judged[count:]].bincount().max() == 1 + 6 * int(own.sum()) // count
         assert set(everything[judged, 0].tolist()) <= set(triplets[own, ::2].flatten().tolist())
 
         expected = judge.clues(everything[judged], [part[judged] for part in parts]) | near.clues(everything[judged])
@@ -354,13 +354,13 @@ def test_a_gain_is_paired_by_seed_and_has_students_interval():
         ("untrained", "after"): [30, 31, 32, 33],
     }
     runs = [(*key, seed, score) for key, values in scores.items() for seed, score in enumerate(values)]
-    found = proof.Comparison(
+    found = Comparison(
         pd.DataFrame(runs, columns=["model", "table", "seed", "score"]).sample(frac=1, random_state=0), 9
     )
 
     def gap(first, second):
         low, high = stats.ttest_rel(scores[first], scores[second]).confidence_interval(0.95)
-        return f"{(low + high) / 2:+.1f} ± {(high - low) / 2:.1f}"
+        return f"{(low + high) / 2:+.1f} ± {(high - low) / 2:.1f}".replace("-", "−")
 
     for model in ("ours", "rival"):
         means = [
@@ -369,7 +369,32 @@ def test_a_gain_is_paired_by_seed_and_has_students_interval():
         ]
         assert found.table.loc[model].tolist() == [*means, gap((model, "after"), (model, "before"))]
     assert found.advice.startswith("Use ours, trained on the cleaned table")
-    assert f"leads rival by {gap(('ours', 'after'), ('rival', 'after'))[1:]}" in found.advice
+    assert f"lead over rival is {gap(('ours', 'after'), ('rival', 'after'))}" in found.advice
+
+
+@pytest.mark.parametrize(
+    ("scores", "advice"),
+    [
+        ([50, 50, 30, 31, 40, 41], "Use the untrained model"),
+        (
+            [10, 10, 30, 50, 40, 41],
+            "Use infonce, trained on the cleaned table. Its lead over mine is +9.0 ± 0.0. Cleaning helped infonce "
+            "(+20.0 ± 0.0). Cleaning helped mine (+1.0 ± 0.0).",
+        ),
+        (
+            [10, 10, 30, 30, 45, 41],
+            "Use mine, trained on the original table. Its lead over infonce is +15.0 ± 0.0. Cleaning hurt mine "
+            "(−4.0 ± 0.0). Cleaning made no clear difference to infonce (+0.0 ± 0.0, which is within noise).",
+        ),
+        ([10, 10, 30, 30, 40.3, 40], "Use mine, trained on the cleaned table."),
+        ([10, 10, 30, 30, 42, (44, 38, 39)], "Use mine, trained on the cleaned table."),
+    ],
+)
+def test_the_cleaned_table_is_advised_unless_cleaning_clearly_hurt(scores, advice):
+    cells = [(model, table) for model in ("untrained", "infonce", "mine") for table in ("before", "after")]
+    by_seed = [np.add(score, range(3)) for score in scores]
+    runs = [(*cell, seed, each[seed]) for cell, each in zip(cells, by_seed, strict=True) for seed in range(3)]
+    assert Comparison(pd.DataFrame(runs, columns=["model", "table", "seed", "score"]), 9).advice.startswith(advice)
 
 
 def test_no_form_of_a_held_out_row_trains_in_a_comparison(prepared, tmp_path, monkeypatch):
@@ -386,7 +411,7 @@ def test_no_form_of_a_held_out_row_trains_in_a_comparison(prepared, tmp_path, mo
     pd.DataFrame(after + changed, columns=PARTS).to_csv(tmp_path / "cleaned.csv", index=False)
     monkeypatch.setattr(Experiment, "evaluate", seen)
     fits = spy(monkeypatch, Trainer, "fit", lambda trainer: trainer)
-    runs = proof.compare(experiment, tmp_path / "cleaned.csv", seeds=2).runs
+    runs = compare(experiment, tmp_path / "cleaned.csv", seeds=2).runs
     assert len(runs) == 12 and len(fits) == 8 and set(runs["seed"]) == {7, 8}
     for model, table, seed, score in runs.values:
         assert score == (seed, model.replace("untrained", "infonce"), set(before if table == "before" else after))

@@ -13,16 +13,15 @@ from sklearn.metrics import roc_auc_score
 from tiny_datasets import write_pair_embeddings
 from torch.nn.functional import normalize
 
-from conesep_course.plots.review_widgets import ReviewWidget
 from conesep_lib import ConeSepError
 from conesep_lib.audit import (
     Review,
     audit,
     by_picture,
+    clues,
     compare,
     describe_table,
     find_wrong,
-    pair_clues,
     prepare_table,
     read_cleaned,
     write_audit,
@@ -46,12 +45,12 @@ def test_the_lift_equals_plain_loops():
     for row in range(9):
         others = [math.exp(own[row] @ partners[each] / tau) for each in rivals if numbers[each] != numbers[row]]
         expected.append(math.log(math.exp(own[row] @ partners[row] / tau) / np.mean(others)))
-    assert pair_clues.lift(own, partners, numbers, rivals, tau).tolist() == pytest.approx(expected, abs=1e-3)
+    assert clues.pair_lift(own, partners, numbers, rivals, tau).tolist() == pytest.approx(expected, abs=1e-3)
 
 
 def test_the_kernel_features_give_the_kernel():
     images = 3 + torch.randn(30, 5, generator=torch.Generator().manual_seed(0))
-    found, unit = pair_clues.kernel_features(images), normalize(images - images.mean(0))
+    found, unit = clues.kernel_features(images), normalize(images - images.mean(0))
     torch.testing.assert_close(found @ found.T, (unit @ unit.T - 1).exp(), atol=1e-2, rtol=0)
 
 
@@ -64,10 +63,7 @@ def test_a_wrong_label_is_found_reviewed_and_cleaned(prepared, tmp_path):
     assert worst[["image", "problem", "proposal"]].tolist() == ["5.png", "text does not fit", "text: red 0"]
     assert result.mistakes == ("random text", "similar text") and by_picture(result)["rows"].sum() == len(rows)
 
-    widget = ReviewWidget(result, review)
-    assert widget.cards[0].view.value.count("<img") == 1
-    widget.cards[0].take.click()
-    review.decide({2: "drop", 3: "target: 9.png"})
+    review.decide({2: "drop", 3: "target: 9.png", worst["line"]: worst["proposal"]})
     with pytest.raises(ConeSepError, match="nothing to exchange"):
         review.decide({4: "exchange"})
     cleaned = write_cleaned(review, tmp_path / "out" / "cleaned.csv")
@@ -112,7 +108,7 @@ def test_find_wrong_ranks_plain_arrays_and_touches_nothing(with_references, tmp_
     *arrays, wrong = problem(520, with_references)
     before = torch.get_rng_state(), arrays[0].copy()
     found = find_wrong(*arrays)
-    assert roc_auc_score(wrong, found["doubt"]) > 0.9 and found["chance"].mean() == pytest.approx(0.2, abs=0.08)
+    assert roc_auc_score(wrong, found["doubt"]) > 0.9 and (found["problem"][~wrong] == "").mean() > 0.9
     assert (found["problem"][wrong] == "text does not fit").mean() > 0.7
     assert not list(tmp_path.iterdir()) and torch.get_rng_state().equal(before[0]) and (arrays[0] == before[1]).all()
 
@@ -121,16 +117,61 @@ def test_find_wrong_takes_tensors_and_frames_in_any_mode():
     images, texts, _, _ = problem(24, False)
     images = torch.tensor(images).bfloat16().requires_grad_()
     expected = find_wrong(images.detach().float().numpy(), texts)
-    assert expected["chance"].isna().all()  # from too few rows
-    with torch.inference_mode():
-        pd.testing.assert_frame_equal(find_wrong(images, pd.DataFrame(texts)), expected)
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.inference_mode(), torch.autocast("cpu"):
+            found = find_wrong(images, pd.DataFrame(texts))
+        assert torch.get_default_dtype() == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+    pd.testing.assert_frame_equal(found, expected, check_names=False)
+
+
+def labelled(count):
+    """A frame of vectors in five classes. Every tenth row has the label of the next class."""
+    random, classes, wrong = np.random.default_rng(0), np.arange(count) // 10 % 5, np.arange(count) % 10 == 0
+    images = random.normal(size=(5, 16))[classes] + 0.5 * random.normal(size=(count, 16))
+    return pd.DataFrame({"image": list(images), "label": (classes + wrong) % 5, "wrong": wrong})
+
+
+def test_find_wrong_takes_class_labels_and_keeps_a_frames_index():
+    frame = labelled(200).sample(frac=1, random_state=0)
+    found = find_wrong(frame["image"], frame["label"].map("class {}".format))
+    frame["doubt"] = found["doubt"]
+    assert found.index.equals(frame.index) and roc_auc_score(frame["wrong"], frame["doubt"]) > 0.98
+    column = torch.tensor(frame["label"].to_numpy())[:, None]
+    assert find_wrong(np.stack(frame["image"]), column)["doubt"].tolist() == found["doubt"].tolist()
+
+
+def test_a_huge_row_and_a_column_of_ids_do_not_spoil_the_ranking():
+    images, texts, _, wrong = problem(300, False)
+    images[7] *= 10_000
+    ids = 1000 + np.arange(300)[:, None]
+    assert roc_auc_score(wrong, find_wrong(np.hstack([ids, images]), np.hstack([texts, ids]))["doubt"]) > 0.98
+    ordinary = torch.tensor(problem(300, False)[0]).float()
+    assert clues.tamed(ordinary).equal(ordinary)
+
+
+def test_near_copies_of_a_placeholder_come_first_and_a_repeated_row_does_not():
+    frame = labelled(300)
+    images, labels = np.stack(frame["image"]), frame["label"].to_numpy(copy=True)
+    images[1::10] = 1 + 1e-3 * images[1::10]
+    images[2::10], labels[2::10] = images[2], labels[2]
+    found = find_wrong(images, labels)
+    assert (found["problem"] == "placeholder image").tolist() == [at % 10 == 1 for at in range(300)]
+    assert (found.nlargest(30, "doubt").index % 10 == 1).all()
 
 
 GOOD = np.random.default_rng(0).normal(size=(30, 4))
 BAD = {
     "texts has 29 rows, and images has 30": (GOOD, GOOD[1:]),
     r"images must be numbers with a row for each vector, not float64 \[30\]": (GOOD[:, 0], GOOD),
-    "texts must be numbers": (GOOD, [["a cat"]] * 30),
+    "texts must be numbers": (GOOD, [["a", "cat"]] * 30),
+    "30 different values in 30 rows, which is too many for class labels": (GOOD, GOOD[:, 0]),
+    "texts has no label in row 1": (GOOD, pd.Series(["cat", None, "dog"] * 10)),
+    "class labels share no space": (GOOD, [0, 1] * 15, None, True),
+    "images has one number a row": (GOOD[:, :1], GOOD),
+    "the indexes of images and texts differ": (pd.DataFrame(GOOD), pd.DataFrame(GOOD)[::-1]),
     "texts must be one array": (GOOD, [[1, 2], [3]]),
     "images holds NaN or infinity in 1 rows, the first of them row 7": (
         np.where(np.arange(30)[:, None] == 7, np.nan, GOOD),
@@ -157,6 +198,6 @@ def test_a_file_of_vectors_is_audited_in_its_own_order(tmp_path):
     experiment = prepare_table(data_root=path, run_dir=tmp_path / "run", epochs=3, batch_size=32)
     ranked = write_audit(experiment, audit(experiment, 2))
     assert set(ranked["row"][:2]) == {3, 200} and len(ranked) == len(arrays["train"]) + len(arrays["evaluation"])
-    assert audit_csv(tmp_path)[0] == ["row", "doubt", "problem", "chance"]
+    assert audit_csv(tmp_path)[0] == ["row", "doubt", "problem"]
     with pytest.raises(ConeSepError, match="is no table. To rank the rows of vectors, use write_audit"):
         Review(experiment)

@@ -74,6 +74,18 @@ def test_a_row_borrows_a_fitting_text_though_its_true_one_is_absent():
     assert abs(given) < 0.1 and borrowed > 0.4
 
 
+@pytest.mark.parametrize("shape", [(40, 6), (12, 30)], ids=["tall", "wide"])
+def test_whitening_with_a_ridge_equals_its_formula(shape):
+    features = 3 + torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    centred, covariance = features - features.mean(0), features.T.cov(correction=0)
+    ridged = covariance + 0.5 * covariance.diagonal().mean() * torch.eye(shape[1])
+    found, strongest = links.whitened(features, ridge=0.5), links.whitened(features, axes=3)
+    assert_close(found @ found.T, centred @ ridged.inverse() @ centred.T, atol=1e-3, rtol=0)
+    assert_close(strongest.T.cov(correction=0), torch.eye(3), atol=1e-3, rtol=0)
+    left = torch.linalg.svd(centred).U[:, :3]
+    assert_close(strongest @ strongest.T, len(features) * left @ left.T, atol=1e-2, rtol=0)
+
+
 def test_a_link_by_chance_is_taken_off():
     first, second = torch.randn(2, 200, 30, generator=torch.Generator().manual_seed(0))
     assert links.link(first, second, torch.ones(200)).norm() < 0.2 * (first.T @ second / 200).norm()

@@ -1,10 +1,10 @@
 """Find the wrong rows of a user's table or vectors, correct them, and measure what that gained."""
 
+from conesep_lib.audit.comparison import compare, train_best
+from conesep_lib.audit.doubt import Audit
 from conesep_lib.audit.folds import audit
 from conesep_lib.audit.inputs import find_wrong, prepare_table
-from conesep_lib.audit.proof import compare, train_best
 from conesep_lib.audit.report import by_column, by_picture, describe_table, write_audit
-from conesep_lib.audit.result import Audit
 from conesep_lib.audit.review import Review, write_cleaned
 from conesep_lib.audit.sheets import read_cleaned
 

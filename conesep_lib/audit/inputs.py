@@ -1,4 +1,4 @@
-"""The ways into an audit: a file, or plain arrays."""
+"""The ways into an audit: a file, or plain arrays and data frames."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from conesep_lib._support.devices import choose_device
-from conesep_lib.audit.folds import FOLDS, audit, check_settings, image_pairs
+from conesep_lib.audit.folds import FOLDS, audit, check_settings, image_pairs, plain_torch
 from conesep_lib.config import Config
 from conesep_lib.datasets import embeddings, load_dataset
 from conesep_lib.datasets.base import RowDataset
@@ -17,56 +17,86 @@ from conesep_lib.experiment import Experiment, encode
 from conesep_lib.methods import chosen_method
 from conesep_lib.runs.folder import RunFolder
 
-BATCH_SIZES, STEPS_WANTED = (128, 64, 32, 16, 8), 32  # the largest batch that leaves an epoch this many steps
+LABEL_WIDTH = 256  # of the vector that stands for a class
+PAIR_EPOCHS = 4  # to rank pairs, a network needs fewer than to search with
 
 
 def prepare_table(*, folds: int = FOLDS, **settings: Any) -> Experiment:
-    """`prepare` for an audit: no noise is added, "auto" suits the table, and checks come first.
+    """Do what `prepare` does, but refuse whatever cannot be audited before any image is encoded.
 
     `data_root` is a table of triplets or pairs, or the .npz file of the dataset `embeddings`.
     """
     kind = "embeddings" if str(settings.get("data_root")).lower().endswith(".npz") else "table"
-    given = {name: value for name, value in settings.items() if name not in ("method", "batch_size") or value != "auto"}
-    config = Config(**{"dataset": kind} | given, sigma=0, compare_with="none")
+    config = Config(**{"dataset": kind} | settings | {"compare_with": "none"})
     check_settings(config, folds)
     choose_device(config.device)
     dataset = load_dataset(config)
     assert isinstance(dataset, RowDataset)
     image_pairs(dataset)
-    config = _suited(config, dataset)
-    folder = RunFolder.of(config)
-    if "batch_size" not in given and config.run_dir and (folder.path / "run.json").exists() and not config.retrain:
-        # Or editing the table could shut it out of its own folder.
-        config = config.replace(batch_size=max(2, min(folder.settings().batch_size, len(dataset.train))))
-    folder.check_available(config)
+    config = config.for_rows(len(dataset.train))
+    RunFolder.of(config).check_available(config)
     chosen_method(config, dataset.task)
     return Experiment(config, encode(dataset, config))
 
 
+@plain_torch()
 def find_wrong(images: Any, texts: Any, references: Any = None, shared_space: bool = False) -> pd.DataFrame:
-    """Audit plain vectors, as numpy arrays or tensors of shape [N, D]. No file is read or written.
+    """Audit plain vectors [N, D]: arrays, tensors, data frames or Series of arrays. No file is read or written.
 
-    Row i pairs `images[i]` with `texts[i]`. With `references` it is a triplet, and `images` are the targets. Set
-    `shared_space` if a model such as CLIP made both kinds of vector. The result is `Audit.to_frame`, in the same order.
+    Row i pairs `images[i]` with `texts[i]`, which may be a class label instead of a vector. With `references` it is a
+    triplet, and `images` are the targets. Set `shared_space` if a model such as CLIP made both kinds of vector.
+    The result has each row's `doubt` and `problem`, in the same order and with the index of any data frame or Series.
     """
     given = {"images": images, "texts": texts} | ({} if references is None else {"references": references})
-    dataset = embeddings.from_arrays("find_wrong", {name: _as_array(name, given[name]) for name in given}, shared_space)
+    index = _shared_index(given)
+    arrays = {name: _as_array(name, values) for name, values in given.items()}
+    if arrays["texts"].shape[1:] in ((), (1,)):
+        if shared_space:
+            raise ConeSepError("find_wrong: class labels share no space with the images. Leave shared_space out.")
+        arrays["texts"] = _label_vectors(arrays["texts"].ravel())
+    if arrays["images"].shape[1:] == (1,):
+        raise ConeSepError("find_wrong: images has one number a row, and needs vectors. Class labels go in texts.")
+    dataset = embeddings.from_arrays("find_wrong", arrays, shared_space)
     image_pairs(dataset)
-    config = _suited(Config(dataset="embeddings", data_root="arrays", sigma=0, sampler="empirical"), dataset)
-    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
-        return audit(Experiment(config, encode(dataset, config))).to_frame()
+    config = Config(dataset="embeddings", data_root="arrays", epochs=PAIR_EPOCHS if dataset.of_pairs else "auto")
+    with torch.random.fork_rng(devices=[]):
+        found = audit(Experiment(config, encode(dataset, config))).to_frame()
+    return found if index is None else found.set_axis(index)
+
+
+def _shared_index(given: dict[str, Any]) -> pd.Index | None:
+    """Return the index of those arguments that have one. Rows are paired by position, so two indexes must agree."""
+    indexes = {name: each.index for name, each in given.items() if isinstance(each, pd.DataFrame | pd.Series)}
+    first = next(iter(indexes.values()), None)
+    if any(len(index) == len(first) and not index.equals(first) for index in indexes.values()):
+        raise ConeSepError(
+            f"find_wrong: the indexes of {' and '.join(indexes)} differ. Align them with reindex, or pass .to_numpy() "
+            "for all but one to pair the rows by position."
+        )
+    return first
 
 
 def _as_array(name: str, values: Any) -> np.ndarray:
     try:
-        return values.detach().cpu().float().numpy() if isinstance(values, Tensor) else np.asarray(values)
+        if isinstance(values, Tensor):
+            return values.detach().cpu().to(torch.float32 if values.is_floating_point() else torch.int64).numpy()
+        array = np.asarray(values)
+        if array.dtype == object and (array.ndim > 1 or np.ndim(array.flat[0])):  # mixed columns, or a vector a cell
+            array = np.array(array.tolist())
+        return array.reshape(len(array), -1) if array.shape[1:-1] == (1,) else array
     except (ValueError, TypeError, RuntimeError) as error:
         raise ConeSepError(f"find_wrong: {name} must be one array of shape [N, D] ({error}).") from None
 
 
-def _suited(config: Config, dataset: RowDataset) -> Config:
-    """With a batch size and a method for this data, unless the user chose them."""
-    rows = len(dataset.train)
-    size = next((size for size in BATCH_SIZES if rows >= STEPS_WANTED * size), BATCH_SIZES[-1])
-    suited = {"batch_size": max(2, min(size, rows))} | ({"method": "conesep_plus"} if dataset.of_pairs else {})
-    return config.replace(**{name: value for name, value in suited.items() if name not in config.model_fields_set})
+def _label_vectors(labels: np.ndarray) -> np.ndarray:
+    """Give each class a vector unrelated to the others', so that no order is read into labels: [N] gives [N, D]."""
+    codes, classes = pd.factorize(labels)
+    if (codes < 0).any():
+        raise ConeSepError(f"find_wrong: texts has no label in row {codes.argmin()}. Leave out the rows that lack one.")
+    if 2 * len(classes) > len(labels):
+        raise ConeSepError(
+            f"find_wrong: texts has {len(classes):,} different values in {len(labels):,} rows, which is too many for "
+            "class labels. Pass captions as vectors from a text encoder, or audit a table with prepare_table."
+        )
+    vectors = torch.empty(len(classes), LABEL_WIDTH)
+    return torch.nn.init.orthogonal_(vectors, generator=torch.Generator().manual_seed(0)).numpy()[codes]

@@ -7,9 +7,7 @@ import torch
 
 from conesep_lib._support.csv_files import write_keeping
 from conesep_lib._support.progress import notice
-from conesep_lib.audit.doubt import PARTS
-from conesep_lib.audit.planting import PROBLEMS
-from conesep_lib.audit.result import ODD, Audit, as_table
+from conesep_lib.audit.doubt import PARTS, Audit, as_table
 from conesep_lib.audit.review import Review, row_ids
 from conesep_lib.datasets.base import ABSENT
 from conesep_lib.datasets.files import ImageFiles
@@ -17,24 +15,19 @@ from conesep_lib.datasets.sheet import OUR_PREFIX
 from conesep_lib.datasets.table import TableDataset
 from conesep_lib.errors import ConeSepError
 from conesep_lib.experiment import Experiment, unreadable_texts
-from conesep_lib.runs.job import claimed_folder
+from conesep_lib.runs import claimed_folder
 
 FIRST_COLUMNS = ("line", "doubt", "suspect")
 LAST_COLUMNS = (
-    "problem",
-    "proposal",
-    "odd_picture",
-    "other_decisions",
-    "decision",
-    "row_id",
-    "written_from",
-    "paths_from",
+    *("problem", "proposal", "odd_picture", "other_decisions"),
+    *("decision", "row_id", "written_from", "paths_from"),
 )
 LINES_SHOWN = 5
+ODD = 3.0  # the robust deviations by which an odd picture is unlike the others
 
 
 def describe_table(experiment: Experiment) -> pd.DataFrame:
-    """How many rows are of each sort that a user should know about, and the first lines on which they stand."""
+    """Count the rows of each sort that a user should know about, and give the first lines on which they stand."""
     dataset = as_table(experiment.dataset)
     lines = pd.Series(dataset.sheet.lines)
     rows = pd.DataFrame(dataset.rows.numpy(), columns=PARTS)[dataset.usable.numpy()]
@@ -71,7 +64,7 @@ def describe_table(experiment: Experiment) -> pd.DataFrame:
 
 
 def findings(result: Audit) -> pd.DataFrame:
-    """Our columns, worst row first, indexed by its place in the table. A row that lacks an image comes last."""
+    """Return the audit's columns, worst row first, indexed by place in the table. A row that lacks an image is last."""
     dataset = result.table
     scored = dataset.usable.nonzero()[:, 0].tolist()
     no_reference = (dataset.rows[:, 0] == ABSENT) & (not dataset.of_pairs)
@@ -79,8 +72,9 @@ def findings(result: Audit) -> pd.DataFrame:
     ours = pd.DataFrame({"line": dataset.sheet.lines, "doubt": float("nan"), "suspect": lost})
     ours = ours.assign(problem="missing image", proposal="", odd_picture="")
     ours.loc[scored, "doubt"] = result.doubt.double().round(decimals=4).numpy()
+    ours.loc[scored, "problem"] = result.problems
     ours.loc[scored, "suspect"] = [PARTS[part] for part in result.suspect.tolist()]
-    ours.loc[scored, "problem"] = [PROBLEMS[problem] for problem in result.problem.tolist()]
+    ours.loc[ours["problem"] == "", "suspect"] = ""
     repairs = zip(scored, ours["problem"][scored], result.repairs.tolist(), strict=True)
     ours.loc[scored, "proposal"] = [_proposal(dataset, row, problem, *better) for row, problem, better in repairs]
     odd = (result.oddness[result.triplets[:, [0, 2]]] > ODD).tolist()
@@ -91,23 +85,25 @@ def findings(result: Audit) -> pd.DataFrame:
 
 
 def _proposal(dataset: TableDataset, row: int, problem: str, text: int, target: int) -> str:
-    """Written as the decision that would carry it out."""
+    """Word a repair as the decision that would carry it out."""
     assert isinstance(dataset.images, ImageFiles)
     if problem == "reversed":
         return "exchange"
     if problem in ("says nothing", "text does not fit") and text != ABSENT and dataset.texts[text]:
         return f"text: {dataset.texts[text]}"
     if problem == "wrong target" and target != ABSENT:
-        path, folder = dataset.images.paths[target], dataset.folders[row]
+        path = dataset.images.paths[target]
+        folder = dataset.folders[row]
         return f"target: {os.path.relpath(path, folder) if path.is_relative_to(folder) else path}"
     return ""
 
 
 def ranked_rows(result: Audit, review: Review | None = None) -> pd.DataFrame:
-    """The rows of audit.csv."""
-    dataset, sheet, ours = result.table, result.table.sheet, findings(result)
+    """Return the rows of audit.csv."""
+    dataset = result.table
+    sheet = dataset.sheet
     by_row = {"row_id": row_ids(dataset), "paths_from": list(map(str, dataset.folders))}
-    ours = ours.join(pd.DataFrame(by_row | (review.sheet_columns() if review else {})))
+    ours = findings(result).join(pd.DataFrame(by_row | (review.sheet_columns() if review else {})))
     theirs = pd.DataFrame(sheet.cells, columns=[_not_ours(column, sheet.columns) for column in sheet.columns])
     last = ours.reindex(columns=LAST_COLUMNS, fill_value="")
     while set(last) & set(sheet.columns):
@@ -135,13 +131,14 @@ def write_audit(experiment: Experiment, result: Audit, review: Review | None = N
     ranked = ranked_rows(result, review)
     with claimed_folder(experiment) as folder:
         write_keeping(folder.path / "audit.csv", ranked)
-    if skipped := int(ranked["doubt"].isna().sum()):
+    skipped = int(ranked["doubt"].isna().sum())
+    if skipped:
         notice(f"Rows not scored for want of an image: {skipped}. They are at the end of audit.csv, with no doubt.")
     return ranked
 
 
 def by_column(result: Audit, column: str) -> pd.DataFrame:
-    """The rows grouped by one of the table's own columns, such as who wrote the text. The worst group is first."""
+    """Group the rows by one of the table's own columns, such as who wrote the text. The worst group is first."""
     sheet = result.table.sheet
     names = [name.strip().lower() for name in sheet.columns]
     if str(column).strip().lower() not in names:
@@ -152,7 +149,7 @@ def by_column(result: Audit, column: str) -> pd.DataFrame:
 
 
 def by_picture(result: Audit) -> pd.DataFrame:
-    """The rows grouped by each image that they use. If an odd one's rows are all doubted, look at it first."""
+    """Group the rows by each image that they use. If an odd one's rows are all doubted, look at it first."""
     images = result.dataset.images
     columns = [2] if result.dataset.of_pairs else [0, 2]
     pictures = images.first_copies()[result.triplets[:, columns]].flatten()
@@ -162,11 +159,12 @@ def by_picture(result: Audit) -> pd.DataFrame:
 
 
 def _summary(result: Audit, rows: torch.Tensor, groups: list[object]) -> pd.DataFrame:
-    """Ordered by how far a group's doubted rows exceed the table's rate, in standard errors, so size counts."""
-    doubted = (result.doubt > 0)[rows].numpy()
-    table = pd.DataFrame({"doubted": doubted, "problem": pd.Series(PROBLEMS)[result.problem[rows].tolist()].to_numpy()})
-    summary = table.assign(group=groups).groupby("group")["doubted"].agg(rows="size", doubted="sum", share="mean")
-    counts = table.assign(group=groups)[doubted].value_counts(["group", "problem"], sort=True).reset_index()
+    """Order the groups by how far their flagged rows exceed the table's rate, in standard errors, so size counts."""
+    doubted = result.flagged[rows].numpy()
+    problems = pd.Series(result.problems)[rows.tolist()].to_numpy()
+    table = pd.DataFrame({"group": groups, "doubted": doubted, "problem": problems})
+    summary = table.groupby("group")["doubted"].agg(rows="size", doubted="sum", share="mean")
+    counts = table[doubted].value_counts(["group", "problem"], sort=True).reset_index()
     summary["usual problem"] = counts.drop_duplicates("group").set_index("group")["problem"]
     excess = (summary["share"] - doubted.mean()) * summary["rows"] ** 0.5
     return summary.loc[excess.sort_values(ascending=False, kind="stable").index].fillna("").round(2)

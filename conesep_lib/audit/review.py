@@ -23,8 +23,8 @@ from conesep_lib._support.places import relative
 from conesep_lib._support.progress import notice
 from conesep_lib._support.storage import explaining_access, write_json
 from conesep_lib.audit.decisions import CONFLICT, SETTLED, TAKEN, Decision, History, State, cell_key, showed, usual_file
-from conesep_lib.audit.planting import ROWS_PER_LABEL
-from conesep_lib.audit.result import as_table
+from conesep_lib.audit.doubt import as_table
+from conesep_lib.audit.folds import ROWS_PER_LABEL
 from conesep_lib.audit.sheets import Cell, audit_sheets, read_cells
 from conesep_lib.datasets.assemble import check_text_length
 from conesep_lib.datasets.base import ABSENT

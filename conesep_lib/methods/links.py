@@ -14,14 +14,16 @@ from conesep_lib.composers import Composer
 from conesep_lib.composers.features import TrainingSet
 from conesep_lib.composers.inference import inferring
 
-IMAGE_AXES, TEXT_AXES = 64, 48  # principal axes kept
+IMAGE_AXES = 64  # principal axes kept
+TEXT_AXES = 48
 ROWS_PER_AXIS = 10  # a small set gets fewer
-FOLDS, ROUNDS = 5, 5
+FOLDS = 5
+ROUNDS = 5
 LEAST_VARIANCE = 0.1  # links estimated pair by pair need not form a covariance
 
 
 def pooled(composer: Composer, data: TrainingSet) -> list[Tensor]:
-    """`Composer.pooled` of every row: [N, features] for each part."""
+    """Return `Composer.pooled` of every row: [N, features] for each part."""
     chunks = []
     with inferring(composer):
         for ids in torch.arange(len(data)).split(composer.inference_batch):
@@ -29,24 +31,32 @@ def pooled(composer: Composer, data: TrainingSet) -> list[Tensor]:
     return [torch.cat(part) for part in zip(*chunks, strict=True)]
 
 
-def whitened_parts(composer: Composer, data: TrainingSet) -> list[Tensor]:
-    """Reference, text and target, each [N, axes] with mean 0 and covariance near I."""
-    reference, text, target = pooled(composer, data)
-    most = max(1, len(data) // ROWS_PER_AXIS)
-    reference, target = _whiten(torch.cat([reference, target]), min(IMAGE_AXES, most)).chunk(2)
-    return [reference, _whiten(text, min(TEXT_AXES, most)), target]
+def whitened(features: Tensor, axes: int | None = None, ridge: float = 0.0) -> Tensor:
+    """Turn [N, D] to its strongest principal `axes` (by default all), with mean 0 and equal variance along each.
 
-
-def _whiten(features: Tensor, axes: int) -> Tensor:
+    `ridge`, a share of the mean variance, is added to each axis's variance, so that weak axes stay weak.
+    """
     centred = features - features.mean(0)
+    width = centred.shape[1]
+    if len(centred) < width:  # N rows span at most N axes, and these N columns have the same dot products
+        centred = torch.linalg.qr(centred.T, mode="r").R.T
     covariance = (centred.T @ centred / len(centred)).double()  # in float32, eigh can fail on one of low rank
     variances, directions = (each.float() for each in torch.linalg.eigh(covariance))
     floor = 1e-5 * variances[-1] + 1e-12  # an axis along which nothing varies stays at 0
-    return centred @ (directions[:, -axes:] * variances[-axes:].maximum(floor).rsqrt())
+    scales = (variances + ridge * variances.sum() / width).maximum(floor).rsqrt()
+    return centred @ (directions * scales)[:, -(axes or width) :]
+
+
+def whitened_parts(composer: Composer, data: TrainingSet) -> list[Tensor]:
+    """Return the reference, text and target, each [N, axes] with mean 0 and covariance near I."""
+    reference, text, target = pooled(composer, data)
+    most = max(1, len(data) // ROWS_PER_AXIS)
+    reference, target = whitened(torch.cat([reference, target]), min(IMAGE_AXES, most)).chunk(2)
+    return [reference, whitened(text, min(TEXT_AXES, most)), target]
 
 
 def link(first: Tensor, second: Tensor, weights: Tensor) -> Tensor:
-    """The weighted cross-covariance of [N, a] and [N, b], less what chance alone would show: [a, b]."""
+    """Return the weighted cross-covariance of [N, a] and [N, b], less what chance alone would show: [a, b]."""
     weights = weights / weights.sum().clamp_min(1e-12)
     left, strengths, right = torch.linalg.svd((first * weights[:, None]).T @ second, full_matrices=False)
     chance = (first.shape[1] ** 0.5 + second.shape[1] ** 0.5) * weights.norm()  # a random matrix's largest strength
@@ -54,7 +64,7 @@ def link(first: Tensor, second: Tensor, weights: Tensor) -> Tensor:
 
 
 def clean_covariance(parts: list[Tensor], belief: Tensor) -> Tensor:
-    """Of the joined parts. A row vouches for a pair of parts if it is clean, or wrong in its third part."""
+    """Return the covariance of the joined parts. A row vouches for two parts if it is clean, or wrong in its third."""
     part_of = _part_of_each_axis(parts)
     covariance = torch.eye(len(part_of))
     for first, second in combinations(range(3), 2):
@@ -66,8 +76,9 @@ def clean_covariance(parts: list[Tensor], belief: Tensor) -> Tensor:
 
 
 def log_likelihoods(parts: list[Tensor], covariance: Tensor) -> Tensor:
-    """Of each row if clean, or wrong in its reference, text or target, up to a constant: [N, 4]."""
-    joined, part_of = torch.cat(parts, dim=1), _part_of_each_axis(parts)
+    """Return each row's log likelihood if clean, or wrong in its reference, text or target, plus a constant: [N, 4]."""
+    joined = torch.cat(parts, dim=1)
+    part_of = _part_of_each_axis(parts)
     columns = []
     for wrong in (part_of == part for part in (-1, 0, 1, 2)):
         root = torch.linalg.cholesky(covariance * (wrong[:, None] == wrong))
@@ -77,7 +88,7 @@ def log_likelihoods(parts: list[Tensor], covariance: Tensor) -> Tensor:
 
 
 def posterior(log_evidence: Tensor) -> Tensor:
-    """Each row's chance of being each kind, with the four kinds' shares fitted by EM: [N, 4] gives [N, 4]."""
+    """Return each row's chance of being each kind, with the four kinds' shares fitted by EM: [N, 4] gives [N, 4]."""
     belief = log_evidence.softmax(1)
     for _ in range(50):
         belief = (log_evidence + (belief.mean(0) + 1e-6).log()).softmax(1)
@@ -85,7 +96,7 @@ def posterior(log_evidence: Tensor) -> Tensor:
 
 
 def evidence_by_round(parts: list[Tensor], fold: Tensor, rounds: int = ROUNDS) -> Tensor:
-    """[rounds, N, 4]. A row is judged by the links of the other folds ([N]), weighted by the round before."""
+    """Judge each row by the links of the other folds ([N]), weighted by the round before: [rounds, N, 4]."""
     evidence = torch.zeros(rounds + 1, len(fold), 4)
     for done in range(rounds):
         belief = posterior(evidence[done])
@@ -96,9 +107,11 @@ def evidence_by_round(parts: list[Tensor], fold: Tensor, rounds: int = ROUNDS) -
 
 
 def text_fit(parts: list[Tensor], covariance: Tensor, rows: Tensor, donors: Tensor) -> Tensor:
-    """log p(donor's text | row's images) − log p(donor's text), up to a constant for each row: [rows, donors]."""
-    is_text, precision = _part_of_each_axis(parts) == 1, covariance.inverse()
-    images, texts = torch.cat([parts[0][rows], parts[2][rows]], dim=1), parts[1][donors]
+    """Return log p(donor's text | row's images) − log p(donor's text), plus a constant a row: [rows, donors]."""
+    is_text = _part_of_each_axis(parts) == 1
+    precision = covariance.inverse()
+    images = torch.cat([parts[0][rows], parts[2][rows]], dim=1)
+    texts = parts[1][donors]
     own = (texts @ precision[is_text][:, is_text] * texts - texts.square()).sum(1)
     return -images @ precision[~is_text][:, is_text] @ texts.T - own / 2
 

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from conesep_lib.methods.links import whitened
+
 RIDGE = 1.0  # added to each axis's variance, as a share of the mean variance
 CORRELATIONS = 32  # the strongest are kept
 ROUNDS = 4
@@ -16,18 +18,12 @@ MISMATCHES = 8  # made from each pair
 LEAST_SHARE = 0.01  # of clean pairs, and of wrong ones
 
 
-def whitened(features: Tensor) -> Tensor:
-    """[N, D] gives [N, D], with mean 0 and about equal variance along every strong axis."""
-    centred = features - features.mean(0)
-    variances, directions = (each.float() for each in torch.linalg.eigh((centred.T @ centred / len(centred)).double()))
-    return centred @ (directions * (variances + RIDGE * variances.mean() + 1e-12).rsqrt())
-
-
 def held_out_vectors(texts: Tensor, images: Tensor, fold: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's text and image as vectors [N, k], along the axes that correlate best in the other folds (CCA)."""
+    """Return each row's text and image as vectors [N, k], on the axes that correlate best in the other folds (CCA)."""
     folds = [fold == each for each in fold.unique()]
     shares = [(texts[held] * weights[held, None]).T @ images[held] for held in folds]
-    total, count = torch.stack(shares).sum(0), min(CORRELATIONS, texts.shape[1], images.shape[1])
+    total = torch.stack(shares).sum(0)
+    count = min(CORRELATIONS, texts.shape[1], images.shape[1])
     found = texts.new_empty(2, len(fold), count)
     for held, own in zip(folds, shares, strict=True):
         others = total - own  # [text axes, image axes]
@@ -38,7 +34,7 @@ def held_out_vectors(texts: Tensor, images: Tensor, fold: Tensor, weights: Tenso
 
 
 def chance_of_being_clean(similarity: Tensor, mismatched: Tensor) -> Tensor:
-    """From each pair's `similarity` [N], as a mixture of two Gaussians with the variance of `mismatched` [M]: [N]."""
+    """Return each pair's chance [N], if `similarity` [N] mixes two Gaussians with the variance of `mismatched` [M]."""
     # Half of the wrong pairs lie below the median mismatch, and hardly any clean ones do.
     clean_share = (1 - 2 * (similarity < mismatched.median()).float().mean()).clamp(LEAST_SHARE, 1 - LEAST_SHARE)
     distance = (similarity.mean() - mismatched.mean()).relu() / clean_share  # between the two Gaussians' means
@@ -47,11 +43,13 @@ def chance_of_being_clean(similarity: Tensor, mismatched: Tensor) -> Tensor:
 
 
 def judge_pairs(texts: Tensor, images: Tensor, fold: Tensor) -> tuple[Tensor, Tensor]:
-    """From [N, D] and [N, E], each pair's similarity and its chance of being clean: [N] each.
+    """From [N, D] and [N, E], return each pair's similarity and its chance of being clean: [N] each.
 
     Each round measures the correlations again, with the pairs weighted by the round before.
     """
-    texts, images, chance = whitened(texts), whitened(images), torch.ones(len(fold))
+    texts = whitened(texts, ridge=RIDGE)
+    images = whitened(images, ridge=RIDGE)
+    chance = torch.ones(len(fold))
     for _ in range(ROUNDS):
         text, image = map(normalize, held_out_vectors(texts, images, fold, chance))
         mismatched = [

@@ -13,8 +13,7 @@ from conesep_course.plots.pictures import Ranking, ranking_figure, triplet_figur
 from conesep_course.plots.style import AMBER, BLUE, GREY, INK, KIND_COLOURS, KIND_LABELS, panels
 from conesep_course.plots.widgets import explore
 from conesep_lib.audit import Audit
-from conesep_lib.audit.doubt import PARTS
-from conesep_lib.audit.planting import PROBLEMS
+from conesep_lib.audit.doubt import PARTS, PROBLEMS
 from conesep_lib.composers import Composer
 from conesep_lib.experiment import Experiment
 from conesep_lib.noise import KINDS
