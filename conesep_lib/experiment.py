@@ -14,8 +14,7 @@ from conesep_lib._support.digests import derived_seed
 from conesep_lib._support.progress import notice
 from conesep_lib._support.threads import one_thread
 from conesep_lib.backbones.base import Backbone
-from conesep_lib.backbones.cache import FeatureCache
-from conesep_lib.backbones.given import GivenFeatures
+from conesep_lib.backbones.cache import FeatureCache, OwnVectors
 from conesep_lib.composers import Composer, build_composer, composer_class
 from conesep_lib.composers.features import Features, TrainingSet
 from conesep_lib.config import METHODS, OWN_DATA, Config
@@ -51,7 +50,7 @@ class Source:
 
     dataset: Dataset
     features: Features
-    cache: FeatureCache | GivenFeatures
+    cache: FeatureCache | OwnVectors
     text_counts: dict[str, int]  # triplets whose text is "empty", or "over_long" and so cut short
     seconds: float
 
@@ -194,7 +193,7 @@ def backbone_of(config: Config) -> Backbone:
 def encode(dataset: Dataset, config: Config) -> Source:
     started, device = time.perf_counter(), choose_device(config.device)
     with explaining_memory():
-        cache = GivenFeatures(dataset.vectors, device) if dataset.vectors else FeatureCache(backbone_of(config), device)
+        cache = OwnVectors(dataset.vectors, device) if dataset.vectors else FeatureCache(backbone_of(config), device)
         if dataset.of_pairs and not composer_class(cache.composer_spec).takes_pairs:
             raise ConeSepError(f"backbone: {config.backbone} needs a reference image, and pairs have none. Use siglip.")
         features = Features(cache.images(dataset.images), cache.texts(dataset.texts), cache.noise(), dataset.of_pairs)

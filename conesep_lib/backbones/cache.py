@@ -12,12 +12,10 @@ from torch import Tensor
 from conesep_lib._support.digests import digest, weights_digest
 from conesep_lib._support.progress import notice
 from conesep_lib._support.storage import cache_root, read_json, write_json, write_tensors
-from conesep_lib.backbones.base import Backbone, Encoder
-from conesep_lib.backbones.encode import encode_images, encode_noise, encode_texts
+from conesep_lib.backbones.base import Backbone, Encoder, encode_images, encode_noise, encode_texts
 from conesep_lib.backbones.families import family_of
-from conesep_lib.backbones.feature_table import FeatureTable
-from conesep_lib.backbones.shards import Compute, Location, exclusive, fetch_rows
-from conesep_lib.datasets.base import Images
+from conesep_lib.backbones.feature_table import DAMAGED, Compute, FeatureTable, Location, exclusive, fetch_rows
+from conesep_lib.datasets.base import Images, Vectors
 from conesep_lib.errors import ConeSepError
 
 FORMAT = 1
@@ -25,8 +23,11 @@ NOISE_POOL = 128  # images
 
 
 class FeatureCache:
+    """One backbone's features, in a folder of the cache that its key and its weights name."""
+
     def __init__(self, backbone: Backbone, device: torch.device) -> None:
-        self.backbone, self.device = backbone, device
+        self.backbone = backbone
+        self.device = device
         self._key = backbone.key()
         self._root = cache_root() / f"features-v{FORMAT}" / self._key
         self._description = self._read_description() or self._describe()
@@ -64,7 +65,7 @@ class FeatureCache:
         return FeatureTable([location_of[text] for text in texts], self.device)
 
     def overflows(self, texts: list[str]) -> Tensor:
-        """Which texts the backbone cannot read to their end: [len(texts)] bool."""
+        """Say which texts the backbone cannot read to their end: [len(texts)] bool."""
 
         def compute(at: list[int]) -> Iterator[Tensor]:
             yield self.checked_encoder.overflows([texts[i] for i in at])[:, None]
@@ -78,7 +79,7 @@ class FeatureCache:
         return self._table("gaussian noise", keys, lambda at: encode_noise(self.checked_encoder, at))
 
     def composer_weights(self) -> dict[str, Tensor]:
-        """The composer's pretrained start, kept here so that it can be had without the backbone."""
+        """Return the composer's pretrained start, which is kept here so that it can be had without the backbone."""
         path = self._root / self.weights_digest / "composer.safetensors"
         try:
             weights = load_file(path)
@@ -86,12 +87,13 @@ class FeatureCache:
                 return weights
         except (OSError, SafetensorError):
             pass
-        notice(f"A file of the feature cache is damaged and will be rebuilt: {path.name}")
+        notice(DAMAGED.format(path))
         weights = self.checked_encoder.composer_weights()
         write_tensors(path, weights)
         return weights
 
     def release_backbone(self) -> None:
+        """Free the model's memory. It is loaded again if it is needed."""
         for name in ("encoder", "_loaded_digest"):
             vars(self).pop(name, None)
 
@@ -110,7 +112,7 @@ class FeatureCache:
 
     @property
     def checked_encoder(self) -> Encoder:
-        """Features from two versions of a model must never be mixed."""
+        """The encoder, if its weights are those behind the cached features. Two versions must never be mixed."""
         if self._loaded_digest != self.weights_digest:
             self._describe()
             raise ConeSepError(
@@ -129,7 +131,7 @@ class FeatureCache:
                 return description
         except (ConeSepError, AttributeError, KeyError, TypeError):
             pass
-        notice(f"A file of the feature cache is damaged and will be rebuilt: {path.name}")
+        notice(DAMAGED.format(path))
         return None
 
     def _describe(self) -> dict[str, Any]:
@@ -146,3 +148,34 @@ class FeatureCache:
             write_tensors(self._root / weights / "composer.safetensors", start)
             write_json(self._root / "backbone.json", {**description, "checksum": digest(repr(description))})
         return description
+
+
+class OwnVectors:
+    """A stand-in for a FeatureCache, which serves the vectors that came with the dataset `embeddings`."""
+
+    def __init__(self, vectors: Vectors, device: torch.device) -> None:
+        self._vectors = vectors
+        self.device = device
+        noise = [] if vectors.noise is None else [vectors.noise]
+        self.composer_spec: dict[str, Any] = {"kind": "aligned"} if vectors.shared_space else {"kind": "combiner"}
+        self.fingerprint = self.weights_digest = digest(vectors.texts, *noise, repr(self.composer_spec))
+
+    def images(self, images: Images) -> FeatureTable:
+        return FeatureTable.of(self._vectors.images, self.device)
+
+    def texts(self, texts: list[str]) -> FeatureTable:
+        if len(texts) > len(self._vectors.texts):
+            raise ConeSepError("noise: it wrote new texts, and the dataset embeddings has no backbone to read them.")
+        return FeatureTable.of(self._vectors.texts, self.device)
+
+    def overflows(self, texts: list[str]) -> Tensor:
+        return torch.zeros(len(texts), dtype=torch.bool)
+
+    def noise(self) -> FeatureTable | None:
+        return None if self._vectors.noise is None else FeatureTable.of(self._vectors.noise, self.device)
+
+    def composer_weights(self) -> dict[str, Tensor]:
+        return {}
+
+    def release_backbone(self) -> None:
+        """There is no backbone to release."""

@@ -1,15 +1,14 @@
-"""The one table of backbone families: how each is named, which file loads it, and the defaults that suit it."""
+"""The one table of backbone families: how each is named, what loads it, and the defaults that suit it."""
 
 from dataclasses import dataclass, field, replace
 
-DEFAULT_CLIP = "ViT-B-32:laion2b_s34b_b79k"
 NO_BACKBONE = "none"
 SUITED = {"wardrobe": "small", "wardrobe_pairs": "small", "embeddings": NO_BACKBONE}  # else "auto" is siglip
 
 
 @dataclass(frozen=True)
 class Family:
-    module: str  # in this folder; its `load(backbone)` gives an Encoder
+    loader: str  # FILE:FUNCTION in this folder, which turns a Backbone into an Encoder
     # Raise it whenever an image or a text would get other features, and keep the old way for older run folders.
     version: int = 1
     learning_rate: float = 1e-3
@@ -20,15 +19,15 @@ class Family:
     one_cache: bool = False  # for all its versions, which differ only in the texts that they look up
 
 
-_BLIP2 = Family("blip2", 2, 2e-5, {"cirr": 1e-5}, epochs=20, warmup_epochs=2)
-_TRANSFORMERS = Family("huggingface", learning_rate=2e-3, epochs=8, warmup_epochs=2)
+_BLIP2 = Family("huggingface:load_blip2", version=2, learning_rate=2e-5, rate_by_dataset={"cirr": 1e-5}, epochs=20, warmup_epochs=2)
+_TRANSFORMERS = Family("huggingface:load_clip", learning_rate=2e-3, epochs=8, warmup_epochs=2)
 FAMILIES = {  # a name that ends in a colon is followed by a repository, a folder or a tag
-    "small": Family("small", learning_rate=2e-3, any_image_size=True),
+    "small": Family("openclip:load_small", learning_rate=2e-3, any_image_size=True),
     "siglip": _TRANSFORMERS,
     "hf:": replace(_TRANSFORMERS, version=2, one_cache=True),  # version 2 gives SigLIP 2 its texts in lower case
     "blip2": _BLIP2,
     "blip2:": _BLIP2,
-    "*:": Family("openclip", version=2),  # MODEL:WEIGHTS, hf-hub:… and local-dir:…
+    "*:": Family("openclip:load_clip", version=2),  # MODEL:WEIGHTS, hf-hub:… and local-dir:…
     NO_BACKBONE: Family(""),
 }
 
@@ -39,5 +38,5 @@ def family_of(name: str) -> Family:
         return FAMILIES.get(f"{scheme}:", FAMILIES["*:"])
     if colon or name not in FAMILIES:
         names = [key.replace(":", ":REPO_OR_FOLDER") for key in FAMILIES if key not in ("*:", NO_BACKBONE)]
-        raise ValueError(f"choose {', '.join(names)}, MODEL:WEIGHTS such as {DEFAULT_CLIP}, hf-hub:… or local-dir:…")
+        raise ValueError(f"choose {', '.join(names)}, MODEL:WEIGHTS such as ViT-B-32:laion2b_s34b_b79k, hf-hub:… or local-dir:…")
     return FAMILIES[name]

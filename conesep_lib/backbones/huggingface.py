@@ -1,28 +1,41 @@
-"""CLIP-like models of transformers, such as SigLIP, each with its own image processor and tokenizer."""
+"""Backbones that transformers loads: CLIP-like models such as SigLIP, and BLIP-2, which is the paper's."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+import transformers
+from huggingface_hub.utils import disable_progress_bars
 from PIL.Image import Image
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import layer_norm, normalize
 from transformers import AutoConfig, AutoImageProcessor, AutoModel, AutoTokenizer
-from transformers.utils import has_file
-from transformers.utils import logging as transformers_logging
+from transformers.utils import has_file, logging
+from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from conesep_lib.backbones.base import Backbone, Encoder
 from conesep_lib.errors import ConeSepError
 
 SIGLIP = "google/siglip-base-patch16-224"
 SIGLIP2_VOCABULARY = 256_000  # tokens; nothing else in its configuration tells it from SigLIP
+PAPER_CHECKPOINT = "Salesforce/blip2-itm-vit-g"
+TEXT_TOKENS = 32
+PUNCTUATION = re.compile(r'[.!"()*#:;~]')  # which BLIP-2's own text processor takes out
+# Listed by name, so that a run folder holds no path and leans on no default of transformers.
+QFORMER_SETTINGS = (
+    *("vocab_size", "max_position_embeddings", "hidden_size", "intermediate_size", "encoder_hidden_size"),
+    *("num_hidden_layers", "num_attention_heads", "cross_attention_frequency", "hidden_act", "layer_norm_eps"),
+    *("hidden_dropout_prob", "attention_probs_dropout_prob", "use_qformer_text_input"),
+)
 
 
 class TransformersEncoder(Encoder):
-    """One vector for each image and each text, in a shared space."""
+    """A CLIP-like model with its own image processor and tokenizer. Its images and texts share a space."""
 
-    own_preprocessing = may_use_bf16 = True
+    own_preprocessing = True
+    may_use_bf16 = True
 
     def __init__(self, source: str, version: int) -> None:
         config = AutoConfig.from_pretrained(source, trust_remote_code=False)
@@ -64,20 +77,96 @@ class TransformersEncoder(Encoder):
         return {"kind": "aligned"}
 
 
-def load(backbone: Backbone) -> Encoder:
+class Blip2Encoder(Encoder):
+    """BLIP-2's frozen ViT, whose tokens are cached, and the Q-Former that starts the composer.
+
+    The ViT's last LayerNorm is trained, so its scale and shift belong to the composer.
+    Version 1 of the features, which older run folders need, includes them, and keeps a text's punctuation.
+    """
+
+    mean = tuple(OPENAI_CLIP_MEAN)  # BLIP-2 keeps CLIP's
+    deviation = tuple(OPENAI_CLIP_STD)
+    max_aspect = 1.25
+
+    def __init__(self, source: str, version: int) -> None:
+        settings, _ = transformers.Blip2Config.get_config_dict(source)
+        if settings.get("model_type") != "blip-2":  # transformers would build the full-size default
+            raise ValueError("it has no config.json of a BLIP-2 model")
+        config: Any = transformers.Blip2Config.from_dict(settings)
+        config.qformer_config.use_qformer_text_input = True  # otherwise the layers that read text are not built
+        self.model = self.blip2 = pretrained_model(transformers.Blip2ForImageTextRetrieval, source, config)
+        self.size = config.vision_config.image_size
+        self.version = version
+        # Fc is read at the first token, so padding goes last.
+        self.tokenizer = pretrained_tokenizer(source, padding_side="right", truncation_side="right")
+
+    def encode_pixels(self, pixels: Tensor) -> Tensor:
+        vit = self.blip2.vision_model
+        tokens = vit.encoder(inputs_embeds=vit.embeddings(pixels)).last_hidden_state
+        norm = vit.post_layernorm
+        tokens = norm(tokens) if self.version == 1 else layer_norm(tokens, norm.normalized_shape, eps=norm.eps)
+        return tokens.half()  # [B, 257, 1408] for ViT-g
+
+    def encode_texts(self, texts: list[str]) -> Tensor:
+        """Return token ids [B, 32]. The layers that read them are trained, so nothing more can be cached."""
+        tokens = self.tokenizer(self._plain(texts), padding="max_length", truncation=True, max_length=TEXT_TOKENS)
+        return torch.tensor(tokens.input_ids, dtype=torch.int32)
+
+    def overflows(self, texts: list[str]) -> Tensor:
+        return longer_than(TEXT_TOKENS, self.tokenizer, self._plain(texts))
+
+    def _plain(self, texts: list[str]) -> list[str]:
+        return texts if self.version == 1 else [PUNCTUATION.sub(" ", text) for text in texts]
+
+    def composer_spec(self) -> dict[str, Any]:
+        config = self.blip2.config
+        return {
+            "kind": "qformer",
+            "config": {
+                "qformer": {name: getattr(config.qformer_config, name) for name in QFORMER_SETTINGS},
+                "query_tokens": config.num_query_tokens,
+                "width": config.image_text_hidden_size,
+                "padding_id": self.tokenizer.pad_token_id,
+                "trains_norm": self.version > 1,
+            },
+        }
+
+    def composer_weights(self) -> dict[str, Tensor]:
+        trained = ("qformer.", "embeddings.", "text_projection.", "vision_projection.")
+        weights = {
+            name.removeprefix("embeddings."): value
+            for name, value in self.blip2.state_dict().items()
+            if name.startswith(trained)
+        }
+        prompt = self.blip2.query_tokens.detach()[0]  # [Q, W]
+        if self.version > 1:
+            norm = self.blip2.vision_model.post_layernorm
+            weights |= {"image_scale": norm.weight.detach(), "image_shift": norm.bias.detach()}
+        return weights | {"prompt": prompt, "negative_prompt": prompt.clone()}
+
+
+def load_clip(backbone: Backbone) -> Encoder:
     with errors_only():  # SigLIP's configuration draws warnings about tokens that it never uses
         return TransformersEncoder(backbone.source or SIGLIP, backbone.version)
 
 
+def load_blip2(backbone: Backbone) -> Encoder:
+    with errors_only():
+        return Blip2Encoder(backbone.source or PAPER_CHECKPOINT, backbone.version)
+
+
 @contextmanager
 def errors_only() -> Iterator[None]:
-    transformers_logging.disable_progress_bar()
-    verbosity = transformers_logging.get_verbosity()
-    transformers_logging.set_verbosity_error()
+    """Hide the warnings and progress bars of transformers and of the hub while a model loads, and no longer."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    hook = logging.set_tqdm_hook(lambda bar, arguments, options: bar(*arguments, **options | {"disable": True}))
     try:
-        yield
+        with disable_progress_bars():
+            yield
     finally:
-        transformers_logging.set_verbosity(verbosity)
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)
 
 
 def pretrained_model(architecture: Any, source: str, config: Any) -> Any:
@@ -94,7 +183,8 @@ def pretrained_model(architecture: Any, source: str, config: Any) -> Any:
             ) from None
         raise
     # transformers fills what a checkpoint lacks with random numbers, and only logs it.
-    if missing := sorted(report["missing_keys"]):
+    missing = sorted(report["missing_keys"])
+    if missing:
         raise ValueError(f"it lacks {len(missing)} tensors of a {type(model).__name__}, such as {missing[0]}")
     return model
 
@@ -104,14 +194,14 @@ def _has_weights(source: str, file: str) -> bool:
 
 
 def pretrained_tokenizer(source: str, **options: Any) -> Any:
-    """A user's "[SEP]" is words, not a marker."""
+    """Load a tokenizer that reads a user's "[SEP]" as words, and not as a marker."""
     return with_vocabulary(
         AutoTokenizer.from_pretrained(source, trust_remote_code=False, split_special_tokens=True, **options)
     )
 
 
 def with_vocabulary(tokenizer: Any) -> Any:
-    """Without its files, transformers builds a tokenizer that reads every word as unknown."""
+    """Refuse the tokenizer that transformers builds when its files are missing, which knows no word."""
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ValueError("it has no tokenizer files")
     return tokenizer

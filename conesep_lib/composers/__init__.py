@@ -4,14 +4,16 @@ from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
-from conesep_lib.composers.base import Composer
-from conesep_lib.composers.twins import Twins
+from conesep_lib.composers.base import Composer, Twins
 
-__all__ = ["Composer"]
+__all__ = ["Composer", "Twins"]
 
-# By a spec's `kind`. Each is imported when needed, since transformers takes seconds.
-COMPOSERS = {"combiner": "combiner:Combiner", "aligned": "aligned:Aligned", "qformer": "qformer:QFormer"}
-COMPOSERS |= {"own": "own:OwnComposer"}
+COMPOSERS = {  # a spec's `kind` → FILE:CLASS. Each is imported when needed, since transformers takes seconds.
+    "combiner": "combiner:Combiner",
+    "aligned": "combiner:Aligned",
+    "qformer": "qformer:QFormer",
+    "own": "own:OwnComposer",
+}
 
 
 def composer_class(spec: dict[str, Any]) -> type[Composer]:
@@ -19,7 +21,7 @@ def composer_class(spec: dict[str, Any]) -> type[Composer]:
 
 
 def build_composer(spec: dict[str, Any], network: Any = None) -> Composer:
-    """From the JSON that a backbone gives and a run folder keeps. The weights are still to be loaded.
+    """Build a composer with fresh weights, from the JSON that a backbone gives and a run folder keeps.
 
     The kind "own" also needs the user's class, as `network`.
     """

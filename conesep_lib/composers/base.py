@@ -25,40 +25,41 @@ class Composer(nn.Module, ABC):
     inference_batch = 128
     is_small = True  # so small that, on a CPU, one thread trains it about as fast as several
     knows_alignment = False  # whether `pooled` puts images and texts in one space
-    takes_pairs = has_prompts = True
+    takes_pairs = True
+    has_prompts = True
     takes_half = False  # whether it accepts image features in half precision
     task = "triplets"  # or "pairs": what a run folder says that it was trained on
     bf16 = False
 
     @classmethod
     def from_spec(cls, spec: dict[str, Any]) -> Self:
-        """With fresh weights. `spec` is what the backbone asked for, with `image_width` and `text_width`."""
+        """Build the composer that the backbone asked for in `spec`, which also has `image_width` and `text_width`."""
         raise NotImplementedError
 
     @abstractmethod
     def pooled(self, batch: Batch) -> list[Tensor]:
-        """Reference, text and target as one vector each, [B, features], with nothing learned from the triplets.
+        """Return reference, text and target as one vector each, [B, features], with nothing learned from triplets.
 
         A pair gives only its text and its image.
         """
 
     @abstractmethod
     def embed_text(self, text: Tensor) -> Tensor:
-        """Cached text features give [B, L, W], with padding as rows of zeros."""
+        """Turn cached text features into words [B, L, W], with padding as rows of zeros."""
 
     @abstractmethod
     def _fuse(self, reference: Tensor, words: Tensor, prompts: Tensor) -> Tensor:
-        """[B, P, D]: one vector for each of the P stacked prompts."""
+        """Join a reference and its words into one vector for each of the P stacked prompts: [B, P, D]."""
 
     @abstractmethod
     def _project(self, image: Tensor) -> Tensor:
-        """[B, D], or [B, T, D] where a target has T tokens."""
+        """Turn image features into a target: [B, D], or [B, T, D] where a target has T tokens."""
 
     def calibrate(self, data: TrainingSet) -> None:
         """Take any statistics that are needed from the training set, before the first step."""
 
     def learners(self) -> list[nn.Parameter]:
-        """If none of these gets a gradient, the scores cannot change."""
+        """Return the parameters of which one at least must get a gradient for the scores to change."""
         return list(self.parameters())
 
     def set_dropout(self, rate: float) -> None:
@@ -72,23 +73,23 @@ class Composer(nn.Module, ABC):
                 module.attention_dropout = rate  # type: ignore[assignment]
 
     def compose(self, reference: Tensor, words: Tensor, with_negative: bool = False) -> Tensor:
-        """From an embedded text, or a stand-in for one: [B, 1, D] holding Fc, or [B, 2, D] with Fneg too."""
+        """Compose from an embedded text, or a stand-in for one: [B, 1, D] holding Fc, or [B, 2, D] with Fneg too."""
         prompts = torch.stack([self.prompt, self.negative_prompt]) if with_negative else self.prompt[None]
         with self._precision():
             composed = self._fuse(reference, words, prompts)
         return _unit(composed.float())
 
     def query(self, reference: Tensor, text: Tensor) -> Tensor:
-        """Fc: [B, D]."""
+        """Return the query Fc: [B, D]."""
         return self.compose(reference, self.embed_text(text)).squeeze(1)
 
     def query_and_negative(self, reference: Tensor, text: Tensor) -> tuple[Tensor, Tensor]:
-        """Fc and Fneg, each [B, D]. They differ in their prompt alone."""
+        """Return Fc and Fneg, each [B, D]. They differ in their prompt alone."""
         query, negative = self.compose(reference, self.embed_text(text), with_negative=True).unbind(1)
         return query, negative
 
     def target(self, image: Tensor) -> Tensor:
-        """Ft: [B, D] or [B, T, D]."""
+        """Return the target Ft: [B, D] or [B, T, D]."""
         with self._precision():
             projected = self._project(image)
         return _unit(projected.float())
@@ -97,9 +98,77 @@ class Composer(nn.Module, ABC):
         return torch.autocast(self.prompt.device.type, torch.bfloat16) if self.bf16 else nullcontext()
 
 
+class Twins(Composer):
+    """Two composers as one, for methods that train two networks.
+
+    A vector is the two networks' unit vectors end to end, so a cosine is the mean of their two cosines.
+    """
+
+    def __init__(self, first: Composer, second: Composer) -> None:
+        super().__init__()
+        self.networks: Any = nn.ModuleList([first, second])
+        self.width = 2 * first.width
+        self.word_width = 2 * first.word_width
+        self.inference_batch = first.inference_batch
+        self.is_small = first.is_small
+        self.knows_alignment = first.knows_alignment
+
+    @staticmethod
+    def apart(vectors: Tensor) -> Tensor:
+        """Return each network's own unit vectors: [B, 2D] gives [2, B, D]."""
+        return normalize(torch.stack(vectors.chunk(2, dim=-1)), dim=-1)
+
+    @property
+    def network(self) -> nn.Module:
+        raise ConeSepError(
+            "This method trains two networks and averages their similarities. They are composer.networks[0].network "
+            "and composer.networks[1].network; composer.query and composer.target use both."
+        )
+
+    @property
+    def prompt(self) -> Any:  # type: ignore[override]
+        return torch.cat([each.prompt for each in self.networks], dim=-1)
+
+    @property
+    def negative_prompt(self) -> Any:  # type: ignore[override]
+        return torch.cat([each.negative_prompt for each in self.networks], dim=-1)
+
+    def calibrate(self, data: TrainingSet) -> None:
+        for each in self.networks:
+            each.calibrate(data)
+
+    def learners(self) -> list[nn.Parameter]:
+        return [weights for each in self.networks for weights in each.learners()]
+
+    def pooled(self, batch: Batch) -> list[Tensor]:
+        return self.networks[0].pooled(batch)
+
+    def embed_text(self, text: Tensor) -> Tensor:
+        return torch.cat([each.embed_text(text) for each in self.networks], dim=-1)
+
+    def _fuse(self, reference: Tensor, words: Tensor, prompts: Tensor) -> Tensor:
+        shares = zip(self.networks, words.chunk(2, dim=-1), prompts.chunk(2, dim=-1), strict=True)
+        return torch.cat([normalize(each._fuse(reference, *own), dim=-1) for each, *own in shares], dim=-1)
+
+    def _project(self, image: Tensor) -> Tensor:
+        return torch.cat([normalize(each._project(image), dim=-1) for each in self.networks], dim=-1)
+
+
+class _Unit(torch.autograd.Function):
+    """`normalize` with its gradient written out. Left to autograd, it takes about twice as many operations."""
+
+    @staticmethod
+    def forward(context: Any, vectors: Tensor) -> Tensor:
+        unit = normalize(vectors, dim=-1)
+        context.save_for_backward(vectors, unit)
+        return unit
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        vectors, unit = context.saved_tensors
+        along = (gradient * unit).sum(-1, keepdim=True)  # this part would change only a vector's length
+        return gradient.addcmul(unit, along, value=-1) / vectors.norm(dim=-1, keepdim=True).clamp_min(1e-12)
+
+
 def _unit(vectors: Tensor) -> Tensor:
-    """`normalize` takes 14 operations in the backward pass, and the kernel behind torch's weight_norm takes one."""
-    if not vectors.requires_grad:
-        return normalize(vectors, dim=-1)
-    rows = vectors.flatten(0, -2) + 1e-12  # a row of zeros has no direction
-    return torch._weight_norm(rows, torch.ones_like(rows[:, :1])).view_as(vectors)
+    return _Unit.apply(vectors) if vectors.requires_grad else normalize(vectors, dim=-1)

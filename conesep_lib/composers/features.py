@@ -9,10 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conesep_lib._support.devices import to_device
+from conesep_lib._support.devices import device_setter, to_device
 from conesep_lib.backbones.feature_table import FeatureTable
-
-__all__ = ["Batch", "TrainingSet"]
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,7 @@ class Features:
         return self.images.device
 
     def references(self, rows: Tensor) -> Any:
-        """A pair's query has none."""
+        """Return these rows of the images, or None for pairs, whose queries have no reference."""
         return None if self.of_pairs else self.images[rows]
 
 
@@ -59,11 +57,11 @@ class TrainingSet:
         return self._delivered(ids, self._read(ids))
 
     def batches(self, order: Tensor, keep_half: bool = False) -> Iterator[Batch]:
-        """One for each row of `order` [steps, B]. Streamed features are read while the batch before is in use."""
+        """Yield a batch for each row of `order` [steps, B]. Streamed features are read one batch ahead."""
         if not (self.features.images.streams or self.features.texts.streams):
             yield from (self._delivered(ids, self._read(ids), keep_half) for ids in order)
             return
-        with ThreadPoolExecutor(1) as reader:
+        with ThreadPoolExecutor(1, initializer=device_setter(self.features.device)) as reader:
             coming = reader.submit(self._read, order[0])
             for step, ids in enumerate(order, 1):
                 read = coming.result()
@@ -72,18 +70,21 @@ class TrainingSet:
                 yield self._delivered(ids, read, keep_half)
 
     def _read(self, ids: Tensor) -> tuple[Any, Tensor, Tensor]:
-        (reference, text, target), images = self.triplets[ids].T, self.features.images
+        reference, text, target = self.triplets[ids].T
+        images = self.features.images
         reference = None if self.features.of_pairs else images.read(reference)
         return reference, self.features.texts.read(text), images.read(target)
 
     def _delivered(self, ids: Tensor, read: tuple[Any, Tensor, Tensor], keep_half: bool = False) -> Batch:
-        (reference, text, target), images = read, self.features.images
+        reference, text, target = read
+        images = self.features.images
         reference = None if reference is None else images.deliver(reference, keep_half)
-        parts = reference, self.features.texts.deliver(text), images.deliver(target, keep_half)
-        return Batch(to_device(ids, images.device), *parts, self.also_right(ids))
+        text = self.features.texts.deliver(text)
+        target = images.deliver(target, keep_half)
+        return Batch(to_device(ids, images.device), reference, text, target, self.also_right(ids))
 
     def also_right(self, ids: Tensor) -> Tensor | None:
-        """As in `Batch`. An image may have several captions, and a caption several images."""
+        """Return `Batch.also_right` for these rows. An image may have several captions, and a caption several images."""
         if not self.features.of_pairs:
             return None
         codes = self.triplets[ids, 1:2] * len(self.features.images) + self.triplets[ids, 2]  # [B, B]

@@ -23,13 +23,13 @@ def inferring(composer: Composer) -> Iterator[None]:
 
 
 def embed_queries(composer: Composer, features: Features, triplets: Tensor) -> Tensor:
-    """Fc of each triplet: [N, 3] gives [N, D]."""
+    """Return Fc of each triplet: [N, 3] gives [N, D]."""
     with inferring(composer):
         chunks = triplets.split(composer.inference_batch)
         return torch.cat([composer.query(features.references(c[:, 0]), features.texts[c[:, 1]]) for c in chunks])
 
 
 def embed_images(composer: Composer, images: FeatureTable, rows: Tensor) -> Tensor:
-    """Ft of each image: [N] gives [N, (T,) D]."""
+    """Return Ft of each image: [N] gives [N, (T,) D]."""
     with inferring(composer):
         return torch.cat([composer.target(images[chunk]) for chunk in rows.split(composer.inference_batch)])

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import linear, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import Blip2QFormerConfig, Blip2QFormerModel
@@ -21,19 +22,24 @@ from conesep_lib.composers.features import Batch
 
 KEPT_PER_FEATURE = 24  # numbers that a layer keeps for the backward pass, for each feature of each token
 MEMORY_SHARE = 0.6  # of the free memory, which one pass may fill with them
+# All but cuDNN's, which is reported to give NaN gradients for masked bf16 attention of our length (pytorch#196678).
+ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class QFormer(Composer):
     """A prompt is a set of query tokens (32). Fc is read at the text's first token, Ft at every query token."""
 
-    is_small = takes_pairs = False
+    is_small = False
+    takes_pairs = False
     takes_half = True
     recomputes: bool | None = None  # whether the backward pass runs each layer again; None: if memory is short
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
         sizes = Blip2QFormerConfig(**config["qformer"])
-        self.width, self.word_width, self.padding_id = config["width"], sizes.hidden_size, config["padding_id"]
+        self.width = config["width"]
+        self.word_width = sizes.hidden_size
+        self.padding_id = config["padding_id"]
         self.qformer = Blip2QFormerModel(sizes)
         self.word_embeddings = nn.Embedding(sizes.vocab_size, self.word_width)
         self.position_embeddings = nn.Embedding(sizes.max_position_embeddings, self.word_width)
@@ -57,7 +63,8 @@ class QFormer(Composer):
         return self.word_embeddings(text) * (text != self.padding_id)[..., None]  # [B, L, W]
 
     def _fuse(self, reference: Tensor, words: Tensor, prompts: Tensor) -> Tensor:
-        (count, length), (copies, queries) = words.shape[:2], prompts.shape[:2]
+        count, length = words.shape[:2]
+        copies, queries = prompts.shape[:2]
         attended = torch.cat([words.new_ones(count, queries, dtype=torch.bool), words.ne(0).any(2)], dim=1)
         mask = torch.where(attended, 0.0, -1e4).repeat_interleave(copies, 0)[:, None, None]  # [B · P, 1, 1, Q + L]
         words = words + self.position_embeddings.weight[:length]
@@ -70,34 +77,37 @@ class QFormer(Composer):
 
     def _encode(self, tokens: Tensor, image: Tensor, mask: Tensor | None = None) -> Tensor:
         """Query tokens [B, Q, W] give the same shape. With words, [B · P, Q + L, W] give only the first word's."""
-        layers, queries = self.qformer.encoder.layer, len(self.prompt)
+        layers = self.qformer.encoder.layer
         run = partial(checkpoint, _layer, use_reentrant=False) if self._must_recompute(tokens) else _layer
         with self._no_dropout_without_gradients():
             seen = iter(self._keys_and_values(image))
             tokens = self.qformer.dropout(self.qformer.layernorm(tokens))
             for layer in layers:
                 keys_and_values = next(seen) if layer.has_cross_attention else None
-                tokens = run(layer, tokens, queries, mask, keys_and_values, layer is layers[-1])
+                tokens = run(layer, tokens, len(self.prompt), mask, keys_and_values, layer is layers[-1])
         return tokens
 
     def _keys_and_values(self, image: Tensor) -> list[tuple[Tensor, ...]]:
-        """Of the image's tokens [B, T, E], for each layer that looks at them: two [B, T, W], all from one product."""
+        """Turn the image's tokens [B, T, E] into two [B, T, W] for each layer that looks at them, in one product."""
         blocks = [layer.crossattention.attention for layer in self.qformer.encoder.layer if layer.has_cross_attention]
         weight, bias = _stacked([each for block in blocks for each in (block.key, block.value)])
         if self.trains_norm:  # scaling the weights, and not the tokens, spares the gradient of every token
-            weight, bias = weight * self.image_scale, bias + (weight * self.image_shift).sum(1)
+            bias = bias + (weight * self.image_shift).sum(1)
+            weight = weight * self.image_scale
         projected = linear(image if self.bf16 else image.to(weight.dtype), weight, bias).split(self.word_width, dim=2)
         return list(zip(projected[::2], projected[1::2], strict=True))
 
     def _must_recompute(self, tokens: Tensor) -> bool:
-        if not torch.is_grad_enabled() or self.recomputes is not None:
-            return torch.is_grad_enabled() and bool(self.recomputes)
+        if not torch.is_grad_enabled():
+            return False
+        if self.recomputes is not None:
+            return self.recomputes
         kept = KEPT_PER_FEATURE * tokens.numel() * len(self.qformer.encoder.layer)
         return kept * (3 if self.bf16 else 4) > MEMORY_SHARE * free_memory(tokens.device)  # bf16 keeps some in float32
 
     @contextmanager
     def _no_dropout_without_gradients(self) -> Iterator[None]:
-        """Attention on MPS would refuse it."""
+        """Turn dropout off where no gradient is taken, since attention on MPS refuses it there."""
         if torch.is_grad_enabled() or not self.training:
             yield
             return
@@ -110,7 +120,8 @@ class QFormer(Composer):
 
 def _layer(layer: Any, tokens: Tensor, queries: int, mask: Tensor | None, image: Any, is_last: bool) -> Tensor:
     """All tokens attend to each other. Then the `queries` first ones attend to the keys and values of `image`."""
-    own, has_words = layer.attention.attention, tokens.shape[1] > queries
+    own = layer.attention.attention
+    has_words = tokens.shape[1] > queries
     asking, keys, values = linear(tokens, *_stacked([own.query, own.key, own.value])).chunk(3, dim=2)
     if has_words and is_last:  # nothing reads the other tokens
         first = slice(queries, queries + 1)
@@ -129,14 +140,16 @@ def _layer(layer: Any, tokens: Tensor, queries: int, mask: Tensor | None, image:
 
 
 def _attend(block: Any, tokens: Tensor, asking: Tensor, keys: Tensor, values: Tensor, mask: Any = None) -> Tensor:
-    """With its residual and its norm. `tokens` and `asking` [B, N, W] look at [B, M, W], and give [B, N, W]."""
+    """Attend, add the residual and normalise. `tokens` and `asking` [B, N, W] look at [B, M, W]: [B, N, W]."""
     sizes = block.attention
     by_head = (each.unflatten(2, (sizes.num_attention_heads, -1)).transpose(1, 2) for each in (asking, keys, values))
     asking, keys, values = by_head  # [B, H, N or M, W / H]
-    mixed = scaled_dot_product_attention(asking, keys, values, mask, sizes.attention_dropout if sizes.training else 0.0)
+    dropout = sizes.attention_dropout if sizes.training else 0.0
+    with sdpa_kernel(ATTENTION_KERNELS):
+        mixed = scaled_dot_product_attention(asking, keys, values, mask, dropout)
     return block.output(mixed.transpose(1, 2).flatten(2), tokens)
 
 
 def _stacked(layers: list[nn.Linear]) -> tuple[Tensor, Tensor]:
-    """The weight and the bias of one layer that does the work of these."""
+    """Return the weight and the bias of one layer that does the work of these."""
     return torch.cat([layer.weight for layer in layers]), torch.cat([layer.bias for layer in layers])
