@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.timing import duration, print_header, print_row, side_by_side
 from conesep_lib import Config, prepare
-from conesep_lib.backbones.encode import encode_images
+from conesep_lib.backbones.base import encode_images
 from conesep_lib.experiment import backbone_of
 
 CORES = torch.get_num_threads()

@@ -21,8 +21,7 @@ from benchmarks.timing import duration, print_header, print_row, side_by_side
 from conesep_lib import Config, prepare, train
 from conesep_lib.audit import find_wrong
 from conesep_lib.datasets.base import Queries
-from conesep_lib.evaluation.ranking import target_ranks
-from conesep_lib.evaluation.scores import pair_recalls
+from conesep_lib.evaluation import pair_recalls, target_ranks
 
 QUERIES, SCORED_PAIRS, CAPTIONS, WIDTH = 4000, 1000, 5, 512
 

@@ -17,11 +17,10 @@ from torch.nn.functional import normalize
 from benchmarks import against_pot, busy_machine, counts, scaling
 from benchmarks.timing import duration, print_header, print_row, processor, side_by_side
 from conesep_lib import Config, prepare, train
-from conesep_lib.backbones.base import Backbone
+from conesep_lib.backbones.base import IMAGE_BATCH, Backbone
 from conesep_lib.backbones.cache import FeatureCache
-from conesep_lib.backbones.encode import IMAGE_BATCH
 from conesep_lib.datasets.files import inspect_files
-from conesep_lib.evaluation.ranking import target_ranks
+from conesep_lib.evaluation import target_ranks
 from conesep_lib.experiment import Experiment, backbone_of
 from conesep_lib.training import Trainer
 

@@ -35,6 +35,7 @@ METHODS = {  # the name that users give → FILE:CLASS in methods/
 }
 NOT_IDENTITY = {"device", "run_dir", "compare_with", "retrain"}  # these cannot change what a run is
 ADDED_LATER = {"options", "encoding", "columns", "composer", "dropout", "weight_decay"}
+WHEN_NOT_STORED = {"balance": False}  # what a run folder that lacks the setting was trained with
 AUTOMATIC = ("sigma", "backbone", "method", "epochs", "batch_size", "learning_rate", "warmup_epochs")  # take "auto"
 OWN_DATA = ("table", "embeddings")
 OF_CONESEP = ("omega", "kappa", "zeta", "nu", "gamma", "epsilon", "boundary_samples", "partition", "balance")
@@ -54,7 +55,7 @@ class Config(DataSettings):
     """The parameters of 04_train; docs/parameters.md explains each.
 
     "auto" is resolved on creation, and no file is read. What depends on the size of a table waits for `for_rows`.
-    A setting added later must default to what older run folders implied.
+    A setting added later must default to what older run folders implied, or be listed in WHEN_NOT_STORED.
     """
 
     backbone: str = "auto"
@@ -123,20 +124,21 @@ class Config(DataSettings):
 
     @classmethod
     def stored(cls, settings: dict[str, Any]) -> "Config":
-        """From a run folder. Code that these settings name is remembered by name, and can never be run."""
+        """Read a run folder's settings. Code that they name is remembered by name, and can never be run."""
         named = [name for name, known in _built_in().items() if _is_own(settings, name, known)]
-        return cls(**{"balance": False} | settings | {name: Own(name, str(settings[name]), None) for name in named})
+        return cls(**WHEN_NOT_STORED | settings | {name: Own(name, str(settings[name]), None) for name in named})
 
     def replace(self, **changes: Any) -> "Config":
-        """What `Config` gives for the settings that made this one, with some changed. A new method drops `options`."""
+        """Make a Config from the settings that made this one, with some changed. A new method drops `options`."""
         kept = self.model_dump(include=self.model_fields_set) | self._own
         method = Config(method=changes["method"]).method if "method" in changes and self.options else self.method
         return Config(**kept | ({} if method == self.method else {"options": {}}) | changes)
 
     def with_files_read(self) -> "Config":
-        """With the settings that files decide, as `prepare` applies them and a run folder records them."""
+        """Fill in the settings that a noise.csv decides, as `prepare` applies them and a run folder records them."""
         decided: dict[str, Any] = {}
-        if (noise := self.own("noise")) and noise.table:
+        noise = self.own("noise")
+        if noise and noise.table:
             noisy = ~noise_file.read_record(noise.table).is_clean
             decided["sigma"] = round(float(noisy.double().mean()), 4)
             decided["noise"] = f"{noise.label}-{file_digest(noise.table)[:8]}"
@@ -160,12 +162,12 @@ class Config(DataSettings):
         return config
 
     def own(self, setting: str) -> Own | None:
-        """The user's code or file behind `method`, `compare_with`, `composer` or `noise`; None if it is built in."""
+        """Return the user's code or file behind `method`, `compare_with`, `composer` or `noise`, if there is one."""
         return self._own.get(setting)
 
     @property
     def identity(self) -> dict[str, Any]:
-        """A setting of ADDED_LATER counts only away from its default, so earlier runs keep their folders and rows."""
+        """The settings that decide a run's result. One of ADDED_LATER is listed only away from its default."""
         later = self.model_dump(include=ADDED_LATER, exclude_defaults=True)
         spelt = {name: json.dumps(value, sort_keys=True) for name, value in later.items()}
         return self.model_dump(exclude=NOT_IDENTITY | ADDED_LATER) | spelt

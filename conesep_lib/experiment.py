@@ -7,7 +7,7 @@ from typing import Any
 from unicodedata import category, normalize
 
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 
 from conesep_lib._support.devices import choose_device, explaining_memory, uses_bf16
 from conesep_lib._support.digests import derived_seed
@@ -18,7 +18,7 @@ from conesep_lib.backbones.cache import FeatureCache, OwnVectors
 from conesep_lib.composers import Composer, build_composer, composer_class
 from conesep_lib.composers.features import Features, TrainingSet
 from conesep_lib.config import METHODS, OWN_DATA, Config
-from conesep_lib.datasets import Dataset, corruption, load_dataset, noise_file
+from conesep_lib.datasets import Dataset, corruption, load_dataset
 from conesep_lib.datasets.settings import BUILT_IN
 from conesep_lib.errors import ConeSepError
 from conesep_lib.evaluation import Retrieval, Scores, evaluate
@@ -26,8 +26,6 @@ from conesep_lib.methods import chosen_method, method_class
 from conesep_lib.methods.base import Method
 from conesep_lib.noise import NoiseRecord
 from conesep_lib.training import Trainer
-
-__all__ = ["Experiment", "prepare"]
 
 HELD_OUT_TO_STOP_EARLY = 0.2
 LEAST_ROWS_TO_STOP_EARLY = 250  # fewer would leave too few held-out rows to choose by
@@ -64,12 +62,11 @@ class Experiment:
         self.source = source
         self.features = source.features
         _check_methods(config, source.dataset)
-        self.dataset, triplets, record = _with_noise(source.dataset, config)
+        self.dataset, triplets, self.record = _with_noise(source.dataset, config)
         if len(self.dataset.texts) > len(source.dataset.texts):
             self.features = replace(source.features, texts=source.cache.texts(self.dataset.texts))
             source.cache.release_backbone()
         self.data = TrainingSet(self.features, triplets)
-        self.record: NoiseRecord = record
         widths = {"image_width": self.features.images.shape[-1], "text_width": self.features.texts.shape[-1]}
         self.composer_spec: dict[str, Any] = source.cache.composer_spec | widths
         if config.own("composer"):
@@ -80,7 +77,7 @@ class Experiment:
         self.composer_class = composer_class(self.composer_spec)
 
     def replace(self, **changes: Any) -> "Experiment":
-        """The experiment with other settings, sharing these features if it can."""
+        """Return the experiment with other settings, sharing these features if it can."""
         config = self.config.replace(**changes)
         if any(getattr(config, name) != getattr(self.config, name) for name in DECIDES_FEATURES):
             return prepare(config)
@@ -95,11 +92,11 @@ class Experiment:
         return len(self.data) >= LEAST_ROWS_TO_STOP_EARLY
 
     def spec_for(self, method: type[Method]) -> dict[str, Any]:
-        """From which that method's composer is built."""
+        """Return the spec from which that method's composer is built."""
         return self.composer_spec | method.composer_settings
 
     def trainer(self, data: TrainingSet | None = None, variant: type[Method] | None = None) -> Trainer:
-        """A fresh model under this experiment's method, or a variant of it. One seed gives all the same composer."""
+        """Build a fresh model under this experiment's method, or a variant. One seed gives all the same composer."""
         data = self.data if data is None else data
         kind = variant or self.method_class
         config = self.config
@@ -124,7 +121,8 @@ class Experiment:
     def _trainer(self, config: Config, data: TrainingSet, kind: type[Method]) -> Trainer:
         if kind.needs_prompts and not self.composer_class.has_prompts:
             raise ConeSepError(f"method: {kind.__name__} needs a built-in composer's prompts, which yours lacks.")
-        network = own.load() if (own := self.config.own("composer")) else None
+        own = self.config.own("composer")
+        network = own.load() if own else None
         with torch.random.fork_rng(devices=[]):  # weights are drawn on the CPU, whatever the device
             torch.default_generator.manual_seed(derived_seed("weights", self.config.seed))
             composer = build_composer(self.spec_for(kind), network).to(self.features.device)
@@ -140,16 +138,17 @@ class Experiment:
         return Trainer(composer, method)
 
     def evaluate(self, composer: Composer) -> Scores:
+        self.dataset.check_evaluation()
         with one_thread(composer.is_small):
             return evaluate(composer, self.features, self.dataset)
 
     @cached_property
     def untrained(self) -> Scores:
-        """Of the composer before its first step."""
+        """The scores of the composer before its first step."""
         return self.evaluate(self.trainer(variant=Method).composer)
 
     def retrieval(self, composer: Composer) -> Retrieval:
-        """Rankings for the evaluation queries (of the first category, where there are several)."""
+        """Rank the gallery for the evaluation queries (of the first category, where there are several)."""
         return Retrieval(composer, self.features, self.dataset.evaluation[0], self.dataset.protocol.exclude_reference)
 
 
@@ -160,11 +159,11 @@ def prepare(config: Config) -> Experiment:
     if own := config.own("composer"):
         own.load()
     config = config.with_files_read()
-    with explaining_memory():
-        dataset = load_dataset(config)
+    dataset = load_dataset(config)
     config = config.for_rows(len(dataset.train))
     _check_methods(config, dataset)
-    _with_noise(dataset, config)
+    noisy_dataset, _, _ = _with_noise(dataset, config)
+    noisy_dataset.check_evaluation()
     if config.dataset in OWN_DATA:
         _say_what_was_chosen(config, dataset)
     return Experiment(config, encode(dataset, config))
@@ -176,8 +175,8 @@ def _say_what_was_chosen(config: Config, dataset: Dataset) -> None:
             f"The method is {config.method}, for {config.epochs} epochs over your {len(dataset.train):,} training "
             f"{dataset.task} in batches of {config.batch_size}."
         )
-    if "sigma" in config.automatic and not config.sigma and config.noise != "mixed" and not config.own("noise"):
-        notice(f"No row is made wrong until you give sigma. For {config.noise} noise, add -p sigma 0.2, say.")
+    if "sigma" in config.automatic and config.sigma == 0 and config.noise != "mixed":
+        notice(f"Your own data gets no noise unless you give sigma, so noise {config.noise} is applied with sigma 0.")
 
 
 def _check_methods(config: Config, dataset: Dataset) -> None:
@@ -191,7 +190,9 @@ def backbone_of(config: Config) -> Backbone:
 
 
 def encode(dataset: Dataset, config: Config) -> Source:
-    started, device = time.perf_counter(), choose_device(config.device)
+    """Get the features of the dataset's images and texts, from the cache as far as it has them."""
+    started = time.perf_counter()
+    device = choose_device(config.device)
     with explaining_memory():
         cache = OwnVectors(dataset.vectors, device) if dataset.vectors else FeatureCache(backbone_of(config), device)
         if dataset.of_pairs and not composer_class(cache.composer_spec).takes_pairs:
@@ -201,7 +202,8 @@ def encode(dataset: Dataset, config: Config) -> Source:
     empty = torch.tensor([not text.strip() for text in dataset.texts])
     text_counts = {"empty": int(empty[used].sum()), "over_long": int(cache.overflows(dataset.texts)[used].sum())}
     cache.release_backbone()
-    if (unread := unreadable_texts(dataset.texts, features)).any():
+    unread = unreadable_texts(dataset.texts, features)
+    if unread.any():
         notice(
             f"The backbone gives equal vectors to {int(unread.sum()):,} texts that differ, such as "
             f"{dataset.texts[int(unread.nonzero()[0])][:40]!r}, so it cannot read them. Translate them, or use a "
@@ -211,7 +213,7 @@ def encode(dataset: Dataset, config: Config) -> Source:
 
 
 def unreadable_texts(texts: list[str], features: Features) -> Tensor:
-    """Which have the features of another, though their characters beyond ASCII differ: [len(texts)] bool."""
+    """Say which texts have the features of another, though their characters beyond ASCII differ: [len(texts)] bool."""
     meanings: dict[bytes, dict[str, list[int]]] = {}
     for number, text in enumerate(texts):
         if foreign := "".join(sign for sign in normalize("NFKD", text.casefold()) if _is_foreign(sign)):
@@ -225,29 +227,15 @@ def _is_foreign(sign: str) -> bool:
     return not sign.isascii() and category(sign)[0] in "LNS"  # letters, numbers and symbols
 
 
-def chosen_noise(config: Config) -> corruption.Noise:
-    if (own := config.own("noise")) is None:
-        return corruption.BUILT_IN[config.noise]
-    if (path := own.table) is None:
-        return own.load()
-    if config.holdout:
-        raise ConeSepError(
-            "noise: a noise.csv covers no held-out triplets. Leave holdout at 0, or name a noise to draw."
-        )
-
-    def replayed(triplets: Tensor, sigma: float, generator: Generator, texts: list[str]) -> tuple[Tensor, NoiseRecord]:
-        return noise_file.replay(path, triplets, texts)
-
-    return replayed
-
-
 def _with_noise(dataset: Dataset, config: Config) -> tuple[Dataset, Tensor, NoiseRecord]:
-    noise = (chosen_noise(config), config.sigma, config.seed)
-    if config.holdout:
-        dataset = corruption.hold_out(dataset, config.holdout, *noise)
-    if config.batch_size > len(dataset.train):
+    own = config.own("noise")
+    noise = (own.table or own.load()) if own else corruption.BUILT_IN[config.noise]
+    dataset, triplets, record = corruption.with_noise(dataset, noise, config.sigma, config.seed, config.holdout)
+    if len(triplets) < 2:
+        raise ConeSepError(f"{dataset.name}: training needs two rows or more, and has {len(triplets)}. Add rows.")
+    if config.batch_size > len(triplets):
         raise ConeSepError(
-            f"batch_size: {config.batch_size} is more than the {len(dataset.train)} training triplets. "
-            f"Use at most {len(dataset.train)}."
+            f"batch_size: {config.batch_size} is more than the {len(triplets)} training {dataset.task}. "
+            f"Use at most {len(triplets)}."
         )
-    return corruption.corrupt(dataset, *noise)
+    return dataset, triplets, record

@@ -12,7 +12,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from tiny_datasets import edit_json, own_cache, write_shoes, write_shoes_annotations  # noqa: F401
 from tiny_models import IMAGE_SIZE, write_tiny_blip2
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, scaled_dot_product_attention
 from transformers import AutoTokenizer, Blip2ForImageTextRetrieval, BlipImageProcessorPil
 
 from conesep_course.studies.ablations import ConeSepNoDropout
@@ -198,6 +198,22 @@ def test_the_gradients_are_those_of_one_stock_pass_for_each_prompt(config):
     pulls = [torch.randn(each.shape, generator=torch.Generator().manual_seed(0)) for each in ours]
     gradients = (torch.autograd.grad(vectors, list(composer.parameters()), pulls) for vectors in (ours, expected))
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
+
+
+def test_attention_never_goes_to_cudnn_even_when_it_is_computed_again(config, monkeypatch):
+    experiment = prepare(config)
+    composer = experiment.trainer().composer
+    composer.recomputes = True
+    allowed = []
+
+    def watched(*arguments):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return scaled_dot_product_attention(*arguments)
+
+    monkeypatch.setattr(qformer, "scaled_dot_product_attention", watched)
+    batch = experiment.data.batch(torch.arange(6))
+    composer.query(batch.reference, batch.text).sum().backward()
+    assert allowed == [False] * 6 and torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_tokens_stay_in_half_precision_except_for_a_users_own_method(config):

@@ -1,6 +1,7 @@
 """What the feature cache notices, with a backbone that counts its work."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 from PIL import Image
 
 from conesep_lib import ConeSepError, Config
+from conesep_lib.backbones import base
 from conesep_lib.backbones.base import Backbone, Encoder
 from conesep_lib.backbones.cache import FeatureCache
 from conesep_lib.backbones.families import FAMILIES
@@ -114,3 +116,19 @@ def test_a_damaged_file_is_rebuilt_with_a_notice(pattern, damage, encoder, tmp_p
     for notices in (1, 0):
         assert colours(tmp_path) == [0, 2, 0]
         assert capsys.readouterr().err.count("damaged and will be rebuilt") == notices
+
+
+@pytest.mark.parametrize(("is_quick", "seconds_a_batch"), [(False, 30), (True, 30), (False, 1)])
+def test_a_long_encoding_says_how_long_before_it_gives_anything(is_quick, seconds_a_batch, monkeypatch, capsys):
+    encoder = CountingEncoder()
+    encoder.is_quick = is_quick
+    monkeypatch.setattr(base, "TEXT_BATCH", 1)
+    monkeypatch.setattr(base, "MOST_WORKERS", 1)
+    monkeypatch.setattr(base, "side_by_side", lambda work, items, workers: map(work, items))
+    monkeypatch.setattr(base, "time", SimpleNamespace(perf_counter=lambda: encoder.encoded * seconds_a_batch))
+    batches = base.encode_texts(encoder, ["a" * length for length in range(42)])
+    first = next(batches)
+    said = capsys.readouterr().err
+    assert ("42 texts on the CPU will take about 20 minutes" in said) == (seconds_a_batch == 30)
+    assert ("-p backbone small" in said) == (seconds_a_batch == 30 and not is_quick)
+    assert encoder.encoded == 2 and torch.cat([first, *batches])[:, 0].tolist() == list(range(42))

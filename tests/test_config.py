@@ -9,7 +9,6 @@ from conesep_course.parameters import read_config
 from conesep_lib import ConeSepError, Config, prepare
 from conesep_lib._support.devices import choose_device
 from conesep_lib.backbones.base import Backbone
-from conesep_lib.runs.folder import default_run_dir
 
 
 @pytest.mark.parametrize(
@@ -49,7 +48,8 @@ def test_defaults_suit_the_backbone_and_dataset():
         config = Config(data_root="anywhere", **settings)
         return config.backbone, config.epochs, config.warmup_epochs, config.learning_rate
 
-    assert recipe(dataset="shoes") == ("ViT-B-32:laion2b_s34b_b79k", 12, 3, 1e-3)
+    assert recipe(dataset="shoes") == ("siglip", 8, 2, 2e-3)
+    assert recipe(dataset="shoes", backbone="ViT-B-32:openai") == ("ViT-B-32:openai", 12, 3, 1e-3)
     assert recipe(dataset="shoes", backbone="small", epochs=2) == ("small", 2, 1, 2e-3)
     assert recipe(dataset="fashioniq", backbone="blip2") == ("blip2", 20, 2, 2e-5)
     assert recipe(dataset="cirr", backbone="blip2") == ("blip2", 20, 2, 1e-5)
@@ -58,8 +58,6 @@ def test_defaults_suit_the_backbone_and_dataset():
 def test_prepare_and_not_config_reads_the_files(tmp_path):
     (tmp_path / "noise.csv").write_text("no noise record")
     config = synthetic.on_embeddings(write_embeddings(tmp_path / "own.npz"))
-    assert config.sampler == "gaussian" and prepare(config).config.sampler == "empirical"
-    assert default_run_dir(config) == default_run_dir(config.replace(sampler="empirical"))
     with_bad_noise = config.replace(noise=tmp_path / "noise.csv")
     with pytest.raises(ConeSepError, match="noise.csv"):
         prepare(with_bad_noise)
@@ -75,7 +73,6 @@ def test_only_the_injected_cell_is_checked_for_typos():
 @pytest.mark.parametrize(("cuda", "mps", "chosen"), [(True, True, "cuda"), (False, True, "mps"), (False, False, "cpu")])
 def test_auto_prefers_cuda_then_mps(cuda, mps, chosen, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
-    monkeypatch.setattr(torch.cuda, "get_arch_list", list)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: int(cuda))
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
     assert choose_device("auto").type == chosen

@@ -10,7 +10,7 @@ import torch
 
 from benchmarks import kills
 from conesep_lib import ConeSepError, Config, load_run, prepare, train
-from conesep_lib.backbones import shards
+from conesep_lib.backbones import feature_table
 from conesep_lib.runs.folder import RunFolder
 
 pytestmark = pytest.mark.slow
@@ -98,8 +98,8 @@ def encode_slowly(folder, log, delay=0.02):
                 print(*batch.tolist(), file=file)
             yield batch[:, None].float()
 
-    shards.SHARD_ROWS = 10
-    found = shards.fetch_rows(folder, KEYS, compute, "encoding")
+    feature_table.SHARD_ROWS = 10
+    found = feature_table.fetch_rows(folder, KEYS, compute, "encoding")
     assert [int(shard[row]) for shard, row in found] == list(range(len(KEYS)))
 
 

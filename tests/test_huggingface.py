@@ -6,16 +6,18 @@ from dataclasses import replace
 import pytest
 import torch
 from huggingface_hub import close_session, snapshot_download
+from huggingface_hub.utils import are_progress_bars_disabled
 from PIL import Image
 from tiny_datasets import own_cache, write_shoes  # noqa: F401
 from tiny_models import write_tiny_blip2, write_tiny_hf_clip, write_tiny_siglip2
 from torch.testing import assert_close
 from transformers import AutoImageProcessor, AutoModel, AutoTokenizer, Siglip2Config
+from transformers.utils import logging
 
 from conesep_lib import ConeSepError, Config, load_run, prepare, train
 from conesep_lib._support.digests import digest
 from conesep_lib._support.storage import cache_root, read_json, write_json
-from conesep_lib.backbones import encode
+from conesep_lib.backbones import base
 from conesep_lib.backbones.base import Backbone
 from conesep_lib.backbones.cache import FeatureCache
 from conesep_lib.backbones.families import FAMILIES
@@ -41,8 +43,8 @@ def assert_equal_to_the_stock_pipeline(encoder, source, pictures, length):
     tokens = AutoTokenizer.from_pretrained(source)(TEXTS, padding="max_length", max_length=length, return_tensors="pt")
     with torch.no_grad():
         stock = AutoModel.from_pretrained(source)(**pixels, **tokens)
-    assert_close(next(encode.encode_images(encoder, pictures.open, [0, 1])), stock.image_embeds, atol=1e-5, rtol=0)
-    assert_close(next(encode.encode_texts(encoder, TEXTS)), stock.text_embeds, atol=1e-5, rtol=0)
+    assert_close(next(base.encode_images(encoder, pictures.open, [0, 1])), stock.image_embeds, atol=1e-5, rtol=0)
+    assert_close(next(base.encode_texts(encoder, TEXTS)), stock.text_embeds, atol=1e-5, rtol=0)
     assert all((first - second).norm() > 0.01 for first, second in (stock.image_embeds, stock.text_embeds))
 
 
@@ -73,7 +75,7 @@ def test_it_trains_and_searches(tmp_path):
 @pytest.mark.parametrize(
     ("error", "in_bf16"), [(0, [False, True, True, True, True]), (0.5, [False, True, False, False, False])]
 )
-def test_bf16_is_used_only_where_it_is_fast_and_agrees(error, in_bf16, tmp_path, monkeypatch, capsys):
+def test_bf16_is_used_only_where_it_is_fast_and_agrees(error, in_bf16, tmp_path, monkeypatch):
     encoder, calls = Backbone(write_tiny_hf_clip(tmp_path / "clip"), 0).load(CPU), []
 
     def forward(texts):
@@ -81,13 +83,23 @@ def test_bf16_is_used_only_where_it_is_fast_and_agrees(error, in_bf16, tmp_path,
         return torch.tensor([[1, error * calls[-1]]])
 
     monkeypatch.setattr(encoder, "encode_texts", forward)
-    monkeypatch.setattr(encode, "TEXT_BATCH", 1)
+    monkeypatch.setattr(base, "TEXT_BATCH", 1)
     for fast, expected in ((False, [False] * 3), (True, in_bf16)):
-        monkeypatch.setattr(encode, "has_fast_bf16", lambda device, fast=fast: fast)
+        monkeypatch.setattr(base, "has_fast_bf16", lambda device, fast=fast: fast)
         calls.clear()
-        assert torch.cat(list(encode.encode_texts(encoder, ["a", "b", "c"]))).tolist() == [[1, 0]] * 3
+        assert torch.cat(list(base.encode_texts(encoder, ["a", "b", "c"]))).tolist() == [[1, 0]] * 3
         assert calls == expected
-    assert ("Encoding in float32" in capsys.readouterr().err) == bool(error)
+
+
+def test_loading_leaves_the_progress_bars_and_the_warnings_as_they_were(tmp_path, capsys):
+    name = write_tiny_hf_clip(tmp_path / "clip")
+    verbosity = logging.get_verbosity()
+    capsys.readouterr()
+    Backbone(name, 0).load(CPU)
+    assert capsys.readouterr().err == ""
+    assert logging.get_verbosity() == verbosity and not are_progress_bars_disabled()
+    AutoModel.from_pretrained(tmp_path / "clip")
+    assert "100%" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("lost", ["model.safetensors", "tokenizer*", "preprocessor_config.json"])

@@ -4,7 +4,9 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
+from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -16,8 +18,9 @@ from torch.overrides import TorchFunctionMode
 from benchmarks.random_models import qformer_trainer
 from conesep_lib import ConeSepError
 from conesep_lib._support import threads
-from conesep_lib._support.devices import choose_device, device_name, explaining_memory, free_memory
-from conesep_lib.backbones import shards
+from conesep_lib._support.devices import device_name, explaining_memory, free_memory, uses_bf16
+from conesep_lib.backbones import feature_table
+from conesep_lib.composers.features import Features, TrainingSet
 from conesep_lib.methods import method_names
 
 
@@ -54,22 +57,42 @@ def test_batches_run_on_plain_threads_and_keep_their_order(three_cores):
     assert cores == 3 and found == [(item, 1) for item in range(20)]
 
 
-@pytest.mark.parametrize(("gpu", "usable"), [((6, 1), False), ((7, 0), False), ((8, 9), True), ((13, 0), True)])
-def test_a_gpu_that_torch_cannot_use_is_passed_over_or_refused(gpu, usable, monkeypatch, capsys):
-    answers = {"is_available": True, "device_count": 1, "get_device_capability": gpu, "get_device_name": "GTX"}
-    for name, answer in (answers | {"get_arch_list": ["sm_75", "sm_86", "sm_90a", "compute_120"]}).items():
-        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
-    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
-    assert choose_device("auto").type == ("cuda" if usable else "cpu")
-    assert ("GTX" in capsys.readouterr().err) != usable
-    if not usable:
-        with pytest.raises(ConeSepError, match="device: .*GTX"):
-            choose_device("cuda")
+@pytest.fixture
+def two_gpus(monkeypatch):
+    """As on CUDA, each thread has its own current GPU, which starts as the first. Only the second has bf16."""
+    state = threading.local()
+
+    @contextmanager
+    def on(device):
+        before = torch.cuda.current_device()
+        state.gpu = before if device.index is None else device.index
+        yield
+        state.gpu = before
+
+    monkeypatch.setattr(torch.cuda, "device", on)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: getattr(state, "gpu", 0))
+    monkeypatch.setattr(torch.cuda, "set_device", lambda gpu: setattr(state, "gpu", gpu))
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: torch.cuda.current_device() == 1)
 
 
-def test_mps_out_of_memory_is_explained_too():
-    with pytest.raises(ConeSepError, match="ran out of memory"), explaining_memory(8):
-        raise RuntimeError("MPS backend out of memory (MPS allocated: 8.9 GB, max allowed: 9.07 GB).")
+def test_the_question_about_bf16_goes_to_the_chosen_gpu(two_gpus):
+    assert [uses_bf16("auto", torch.device(name)) for name in ("cuda:1", "cuda:0", "cpu")] == [True, False, False]
+
+
+@pytest.mark.parametrize(("current", "name"), [(0, "cuda:1"), (1, "cuda")])
+def test_the_thread_that_reads_ahead_uses_the_chosen_gpu(current, name, two_gpus, monkeypatch):
+    data = synthetic.trainer("cpu", True).data
+    torch.cuda.set_device(current)
+    monkeypatch.setattr(Features, "device", torch.device(name))
+    monkeypatch.setattr(TrainingSet, "_read", lambda self, ids: torch.cuda.current_device())
+    monkeypatch.setattr(TrainingSet, "_delivered", lambda self, ids, read, keep_half: read)
+    assert list(data.batches(torch.arange(4).view(2, 2))) == [1, 1]
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, MemoryError])
+def test_running_out_of_memory_says_what_to_lower(error):
+    with pytest.raises(ConeSepError, match="ran out of memory.*-p batch_size 4"), explaining_memory(8):
+        raise error
 
 
 class Watching(TorchFunctionMode):
@@ -107,7 +130,7 @@ def test_a_damaged_shard_is_unmapped_before_it_is_deleted(tmp_path, monkeypatch)
     def fetch():
         return [
             float(rows[row].sum())
-            for rows, row in shards.fetch_rows(tmp_path, "ab", lambda at: iter([torch.ones(2, 9)]), "")
+            for rows, row in feature_table.fetch_rows(tmp_path, "ab", lambda at: iter([torch.ones(2, 9)]), "")
         ]
 
     fetch()

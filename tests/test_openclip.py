@@ -102,7 +102,9 @@ def test_a_folder_without_sound_weights_is_an_error(config, tmp_path, content):
         prepare(config)
 
 
-@pytest.mark.parametrize("backbone", ["auto", "hf-hub:example/absent", "ViT-B-32:no_such_tag", "No-Model:openai"])
+@pytest.mark.parametrize(
+    "backbone", ["ViT-B-32:laion2b_s34b_b79k", "hf-hub:example/absent", "ViT-B-32:no_such_tag", "No-Model:openai"]
+)
 def test_a_failed_download_or_a_wrong_name_is_an_error(config, offline, backbone):
     with pytest.raises(ConeSepError, match=SUGGESTION):
         prepare(config.replace(backbone=backbone))

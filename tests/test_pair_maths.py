@@ -10,9 +10,8 @@ from torch.nn.functional import normalize
 from torch.testing import assert_close
 
 from conesep_lib import ConeSepLoss, Config
-from conesep_lib.composers import build_composer
+from conesep_lib.composers import Twins, build_composer
 from conesep_lib.composers.features import TrainingSet
-from conesep_lib.composers.twins import Twins
 from conesep_lib.methods import ncr, pair_judge
 from conesep_lib.methods.conesep_one_column import OneColumnLoss
 

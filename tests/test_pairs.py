@@ -18,7 +18,7 @@ from conesep_lib.backbones.feature_table import FeatureTable
 from conesep_lib.composers.features import Features
 from conesep_lib.datasets import corruption, load_dataset, wardrobe
 from conesep_lib.datasets.base import Queries
-from conesep_lib.evaluation.scores import pair_recalls
+from conesep_lib.evaluation import pair_recalls
 from conesep_lib.studies.grid import Grid
 from conesep_lib.studies.plans import Selection
 from conesep_lib.studies.tables import write_latex

@@ -76,9 +76,9 @@ class Encoder(ABC):
         """The size to which a large image may be reduced as it is decoded."""
         return None if self.own_preprocessing else round(self.size * self.max_aspect)
 
-    @abstractmethod
     def composer_spec(self) -> dict[str, Any]:
         """Describe the composer that suits this backbone, as JSON: its `kind` and its arguments."""
+        return {"kind": "aligned"}
 
     def composer_weights(self) -> dict[str, Tensor]:
         """Return the pretrained weights of that composer, if it has any."""

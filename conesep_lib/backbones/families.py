@@ -19,7 +19,9 @@ class Family:
     one_cache: bool = False  # for all its versions, which differ only in the texts that they look up
 
 
-_BLIP2 = Family("huggingface:load_blip2", version=2, learning_rate=2e-5, rate_by_dataset={"cirr": 1e-5}, epochs=20, warmup_epochs=2)
+_BLIP2 = Family(
+    "huggingface:load_blip2", version=2, learning_rate=2e-5, rate_by_dataset={"cirr": 1e-5}, epochs=20, warmup_epochs=2
+)
 _TRANSFORMERS = Family("huggingface:load_clip", learning_rate=2e-3, epochs=8, warmup_epochs=2)
 FAMILIES = {  # a name that ends in a colon is followed by a repository, a folder or a tag
     "small": Family("openclip:load_small", learning_rate=2e-3, any_image_size=True),
@@ -38,5 +40,7 @@ def family_of(name: str) -> Family:
         return FAMILIES.get(f"{scheme}:", FAMILIES["*:"])
     if colon or name not in FAMILIES:
         names = [key.replace(":", ":REPO_OR_FOLDER") for key in FAMILIES if key not in ("*:", NO_BACKBONE)]
-        raise ValueError(f"choose {', '.join(names)}, MODEL:WEIGHTS such as ViT-B-32:laion2b_s34b_b79k, hf-hub:… or local-dir:…")
+        raise ValueError(
+            f"choose {', '.join(names)}, MODEL:WEIGHTS such as ViT-B-32:laion2b_s34b_b79k, hf-hub:… or local-dir:…"
+        )
     return FAMILIES[name]

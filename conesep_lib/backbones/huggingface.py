@@ -73,9 +73,6 @@ class TransformersEncoder(Encoder):
     def _plain(self, texts: list[str]) -> list[str]:
         return [text.lower() for text in texts] if self._lower_case else texts
 
-    def composer_spec(self) -> dict[str, Any]:
-        return {"kind": "aligned"}
-
 
 class Blip2Encoder(Encoder):
     """BLIP-2's frozen ViT, whose tokens are cached, and the Q-Former that starts the composer.

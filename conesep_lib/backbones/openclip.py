@@ -51,9 +51,6 @@ class PaddingEncoder(Encoder):
         with_more_room = self.tokenizer(texts, context_length=tokens.shape[1] + 1)
         return (with_more_room[:, :-1] != tokens).any(1)
 
-    def composer_spec(self) -> dict[str, Any]:
-        return {"kind": "aligned"}
-
 
 class ClipEncoder(PaddingEncoder):
     """Images are cropped or squashed, and resized, as they were when the model was trained."""

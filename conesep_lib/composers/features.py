@@ -84,7 +84,7 @@ class TrainingSet:
         return Batch(to_device(ids, images.device), reference, text, target, self.also_right(ids))
 
     def also_right(self, ids: Tensor) -> Tensor | None:
-        """Return `Batch.also_right` for these rows. An image may have several captions, and a caption several images."""
+        """Return `Batch.also_right` for these rows. An image may have many captions, and a caption many images."""
         if not self.features.of_pairs:
             return None
         codes = self.triplets[ids, 1:2] * len(self.features.images) + self.triplets[ids, 2]  # [B, B]

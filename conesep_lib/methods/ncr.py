@@ -8,9 +8,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from conesep_lib.composers import Composer
+from conesep_lib.composers import Composer, Twins
 from conesep_lib.composers.features import Batch, TrainingSet
-from conesep_lib.composers.twins import Twins
 from conesep_lib.config import Config
 from conesep_lib.methods.base import Method, Verdict
 from conesep_lib.methods.small_loss import low_loss_probability

@@ -10,8 +10,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from conesep_lib._support.progress import notice
-from conesep_lib.backbones.base import Encoder
-from conesep_lib.backbones.encode import IMAGE_BATCH, as_pixels, encode_images
+from conesep_lib.backbones.base import IMAGE_BATCH, Encoder, as_pixels, encode_images
 from conesep_lib.composers import Composer
 from conesep_lib.datasets.assemble import check_text_length
 from conesep_lib.datasets.files import read_picture
