@@ -29,9 +29,9 @@ from conesep_lib.config import Config
 from conesep_lib.errors import ConeSepError
 from conesep_lib.experiment import prepare
 from conesep_lib.methods import chosen_method
+from conesep_lib.runs import claimed_folder, resumed, train_into
 from conesep_lib.runs.folder import RunFolder
 from conesep_lib.runs.identity import fingerprint
-from conesep_lib.runs.job import claimed_folder, train_into
 from conesep_lib.training import Objective, Trainer
 
 OWN_CODE = ("method", "composer", "noise")
@@ -57,11 +57,13 @@ class _Gather(torch.autograd.Function):
 class _Shared(nn.Module):
     """A composer's interface, with the heavy calls split by rows among the processes."""
 
-    query, query_and_negative = Composer.query, Composer.query_and_negative
+    query = Composer.query
+    query_and_negative = Composer.query_and_negative
 
     def __init__(self, composer: Composer) -> None:
         super().__init__()
-        self.composer, self.embed_text = composer, composer.embed_text
+        self.composer = composer
+        self.embed_text = composer.embed_text
         self.knows_alignment = composer.knows_alignment
 
     def compose(self, reference: Tensor, words: Tensor, with_negative: bool = False) -> Tensor:
@@ -73,10 +75,12 @@ class _Shared(nn.Module):
 
 
 def _own_rows(rows: Tensor | None) -> Any:
-    """Shares are of one size. The last ones wrap round, and those repeats are cut off after gathering."""
+    """Return this process's share. The last shares wrap round to reach one size, and are cut after gathering."""
     if rows is None:  # a pair's reference
         return None
     size = -(-len(rows) // dist.get_world_size())
+    if rows.stride(0) == 0:  # a stand-in, which OwnComposer knows by this
+        return rows[:size]
     return rows[(torch.arange(size, device=rows.device) + size * dist.get_rank()) % len(rows)]
 
 
@@ -92,27 +96,29 @@ def distribute(trainer: Trainer) -> None:
 
 
 def train_together(config: Config) -> None:
-    """Only the first process touches the run folder, so the machines need not share a disk."""
+    """Train on all processes. Only the first touches the run folder, so the machines need not share a disk."""
     experiment = prepare(config)
-    device, first = experiment.features.device, dist.get_rank() == 0
+    device = experiment.features.device
+    first = dist.get_rank() == 0
     if not _all_equal(derived_seed(fingerprint(experiment), experiment.config.identity | {"data_root": ""}), device):
         raise ConeSepError("The machines differ in settings, data, backbone or code. Give each the same copy.")
-    trainer = experiment.trainer()
     with ExitStack() as stack:
         if first:
             folder = stack.enter_context(claimed_folder(experiment))
             if folder.finished:
                 notice(f"{folder.path} is already finished; add --retrain or another --run-dir to train again.")
-            elif checkpoint := folder.checkpoint():
-                trainer.restore(checkpoint[0])
         if not _all_equal(first and folder.finished, device):  # the others always say False
             return
+        if first:
+            trainer, progress = resumed(folder, experiment)
+        else:
+            trainer = experiment.trainer()
         _share_state(trainer)
         distribute(trainer)
         if first:
-            train_into(folder, experiment, trainer)
+            train_into(folder, experiment, trainer, progress)
         else:
-            with explaining_memory(config.batch_size):
+            with explaining_memory(experiment.config.batch_size):
                 trainer.fit()
 
 
@@ -124,8 +130,8 @@ def _all_equal(value: int, device: torch.device) -> bool:
 
 def _share_state(trainer: Trainer) -> None:
     """Send the first process's checkpoint to the rest, as safetensors: torch's object collectives unpickle."""
-    device, first = trainer.data.features.device, dist.get_rank() == 0
-    content = save(separate(trainer.state())) if first else b""
+    device = trainer.data.features.device
+    content = save(separate(trainer.state())) if dist.get_rank() == 0 else b""
     size = torch.tensor(len(content), device=device)
     dist.broadcast(size, 0)
     buffer = torch.frombuffer(bytearray(content or int(size)), dtype=torch.uint8).to(device)
@@ -154,7 +160,7 @@ def _read_arguments() -> Config:
     if "LOCAL_RANK" not in os.environ:
         parser.error("start this with torchrun")
     config = _saved_settings(arguments.settings)
-    config = config.replace(**{name: value for name in OWN_CODE if (value := getattr(arguments, name))})
+    config = config.replace(**{name: getattr(arguments, name) for name in OWN_CODE if getattr(arguments, name)})
     if not chosen_method(config).runs_distributed:
         raise ConeSepError(f"method: {config.method!r} cannot run on several processes. Train it with papermill.")
     cuda = choose_device(arguments.device).type == "cuda"

@@ -1,20 +1,19 @@
 """The one training loop. It knows no method and no dataset by name."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
-from conesep_lib._support.digests import derived_seed
+from conesep_lib._support.digests import derived_seed, seeded
 from conesep_lib._support.threads import one_thread
 from conesep_lib.composers import Composer
 from conesep_lib.composers.features import Batch
+from conesep_lib.composers.own import load_weights
 from conesep_lib.errors import ConeSepError
 from conesep_lib.methods import checks
 from conesep_lib.methods.base import Method, Verdict
-
-__all__ = ["Trainer"]
 
 BETAS = (0.9, 0.98)
 RISING_SHARE = 0.3  # of the steps, in the one-cycle schedule
@@ -22,7 +21,7 @@ REMEDY = "Lower learning_rate, or raise tau or epsilon."
 
 
 def one_cycle(progress: float) -> float:
-    """The share of the peak learning rate: up from 1/25, then down to 0, each along half a cosine."""
+    """Give the share of the peak learning rate. It rises from 1/25 and falls to 0, each along half a cosine."""
     if progress < RISING_SHARE:
         return 1 - 0.48 * (1 + math.cos(math.pi * progress / RISING_SHARE))
     return (1 + math.cos(math.pi * (progress - RISING_SHARE) / (1 - RISING_SHARE))) / 2
@@ -33,7 +32,8 @@ class Objective(nn.Module):
 
     def __init__(self, composer: Composer, method: Method) -> None:
         super().__init__()
-        self.composer, self.method = composer, method
+        self.composer = composer
+        self.method = method
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         return self.method(self.composer, batch)
@@ -43,8 +43,10 @@ class Trainer:
     """Trains in memory, an epoch at a time."""
 
     def __init__(self, composer: Composer, method: Method) -> None:
-        self.composer, self.method = composer, method
-        self.config, self.data = method.config, method.data
+        self.composer = composer
+        self.method = method
+        self.config = method.config
+        self.data = method.data
         self.model = Objective(composer, method).to(self.data.features.device)
         self.loss_terms: Callable[[Batch], dict[str, Tensor]] = self.model
         self.process = 0  # which of several; each draws its own dropout
@@ -63,13 +65,17 @@ class Trainer:
         return self
 
     def train_epoch(self, after_step: Callable[[], object] = lambda: None) -> dict[str, float]:
-        """One pass in shuffled full batches. Returns each loss term's mean, and leaves dropout off."""
-        with one_thread(self.composer.is_small):
+        """Make one pass in shuffled full batches, leave dropout off, and return each loss term's mean."""
+        seed = derived_seed("dropout", self.config.seed, self.epoch, self.process)
+        with one_thread(self.composer.is_small), seeded(seed, self.data.features.device):
             return self._train_epoch(after_step)
 
     def _train_epoch(self, after_step: Callable[[], object]) -> dict[str, float]:
-        order, steps = self._start_epoch(), []
-        learners, gradients = set(self.composer.learners()), set[bool]()
+        order = self._start_epoch()
+        learners = set(self.composer.learners())
+        should_learn = False
+        has_learned = False
+        steps = []
         self.model.train()
         try:
             for index, batch in enumerate(self.data.batches(order, self.keeps_half)):
@@ -77,38 +83,41 @@ class Trainer:
                 progress = self.method.progress / self.config.epochs
                 self.optimizer.param_groups[0]["lr"] = self.config.learning_rate * one_cycle(progress)
                 steps.append(self.step(batch))
-                if True not in gradients and not learners.isdisjoint(self._trained_now()):
-                    gradients.add(any(weights.grad is not None for weights in learners))
+                if not has_learned:
+                    trained = self.method.trained_now()
+                    should_learn |= trained is None or not learners.isdisjoint(trained)
+                    has_learned = any(weights.grad is not None for weights in learners)
                 if index in (0, len(order) - 1):
                     checks.check_all_optimised(self.model, self.optimizer)
                 after_step()
         finally:
             self.model.eval()
-        if gradients == {False}:
+        if should_learn and not has_learned:
             raise ConeSepError(checks.NO_GRADIENT.format(epoch=self.epoch + 1))
         losses = self._checked_means(steps)
         self.epoch += 1
         return losses
 
     def step(self, batch: Batch) -> dict[str, Tensor]:
-        """One update. Nothing here waits for the device."""
+        """Make one update. Nothing here waits for the device."""
         terms = self.loss_terms(batch)
-        checks.check_terms(terms, self.epoch + 1)
+        checks.check_terms(terms)
         self.optimizer.zero_grad()
-        torch.stack(list(terms.values())).sum().backward()
-        if (trained := self.method.trained_now()) is not None:
+        loss = torch.stack(list(terms.values())).sum()
+        if loss.requires_grad:  # a method may find nothing to learn from in one batch
+            loss.backward()
+        trained = self.method.trained_now()
+        if trained is not None:
             for weights in set(self.model.parameters()) - set(trained):
                 weights.grad = None  # the optimiser then passes it over
         self.optimizer.step()
         return {name: term.detach() for name, term in terms.items()}
 
-    def _trained_now(self) -> Iterable[nn.Parameter]:
-        return self.model.parameters() if (trained := self.method.trained_now()) is None else trained
-
     def judge(self) -> Verdict:
-        """The method's view of each training triplet, on the CPU."""
-        self.method.generator.manual_seed(derived_seed("verdict", self.config.seed))
-        with one_thread(self.composer.is_small):
+        """Return the method's view of each training triplet, on the CPU."""
+        seed = derived_seed("verdict", self.config.seed)
+        self.method.generator.manual_seed(seed)
+        with one_thread(self.composer.is_small), seeded(seed, self.data.features.device):
             verdict = self.method.judge(self.composer)
         if not isinstance(verdict, Verdict):
             raise ConeSepError("method: judge must return a Verdict, such as replace(super().judge(composer), ...).")
@@ -119,15 +128,20 @@ class Trainer:
         return Verdict(verdict.similarity.cpu(), verdict.fidelity.cpu(), verdict.trust.cpu(), clean)
 
     def state(self) -> dict[str, Tensor]:
-        """All that is needed to go on from the end of an epoch."""
-        state = {"epoch": torch.tensor(self.epoch), **self.model.state_dict()}
+        """Return all that is needed to go on from the end of an epoch."""
+        state = {"epoch": torch.tensor(self.epoch), **checks.saved_state(self.model)}
+        if self.method.stops_early:  # another machine's trial might choose another number
+            state["epochs"] = torch.tensor(self.config.epochs)
         for index, moments in self.optimizer.state_dict()["state"].items():
             state |= {f"optimizer.{index}.{name}": value for name, value in moments.items()}
         return state
 
     def restore(self, state: dict[str, Tensor]) -> None:
+        """Go on from what `state` returned."""
         self.epoch = int(state["epoch"])
-        self.model.load_state_dict({name: state[name] for name in self.model.state_dict()})
+        if "epochs" in state:
+            self.config = self.method.config = self.config.model_copy(update={"epochs": int(state["epochs"])})
+        load_weights(self.model, {key: state[key] for key in state if key.startswith(("composer.", "method."))})
         moments: dict[int, dict[str, Tensor]] = {}
         for key, value in state.items():
             if key.startswith("optimizer."):
@@ -137,9 +151,9 @@ class Trainer:
         self.model.eval()
 
     def _start_epoch(self) -> Tensor:
-        """The ids of each batch: [steps, B]."""
-        seed, count = self.config.seed, self.steps_per_epoch * self.config.batch_size
-        torch.manual_seed(derived_seed("dropout", seed, self.epoch, self.process))
+        """Tell the method that an epoch begins, and return the ids of each batch: [steps, B]."""
+        seed = self.config.seed
+        count = self.steps_per_epoch * self.config.batch_size
         self.method.generator.manual_seed(derived_seed("method", seed, self.epoch))
         self.method.epoch = self.method.progress = self.epoch
         weights = self.method.start_epoch(self.composer)
@@ -152,10 +166,12 @@ class Trainer:
         return order.view(self.steps_per_epoch, -1)
 
     def _checked_means(self, steps: list[dict[str, Tensor]]) -> dict[str, float]:
-        """Looked at once an epoch. One bad step spoils every later term, so the first is the one to name."""
-        names = list(steps[0])
-        values = torch.stack([step[name] for step in steps for name in names]).view(len(steps), -1).cpu()
-        if not values.isfinite().all():
+        """Average each term over the epoch, with 0 for a step that lacks it, and stop if anything is not finite."""
+        names = list(dict.fromkeys(name for step in steps for name in step))
+        zero = torch.zeros((), device=self.data.features.device)
+        values = torch.stack([step.get(name, zero).to(zero.device) for step in steps for name in names])
+        values = values.view(len(steps), -1).cpu()  # [steps, terms]
+        if not values.isfinite().all():  # one bad step spoils every later one, so the first is the one to name
             step = int((~values.isfinite()).any(1).nonzero()[0])
             bad = ", ".join(repr(name) for name, ok in zip(names, values[step].isfinite(), strict=True) if not ok)
             raise ConeSepError(

@@ -18,13 +18,13 @@ PLAIN_NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
 
 
 def as_spreadsheet_text(cell: object) -> object:
-    """An apostrophe keeps a spreadsheet from running a user's text as a formula."""
+    """Put an apostrophe before any text that a spreadsheet would run as a formula."""
     risky = isinstance(cell, str) and FORMULA_START.match(cell) and not PLAIN_NUMBER.fullmatch(cell)
     return f"'{cell}" if risky else cell
 
 
 def as_written(cell: str) -> str:
-    """Without the apostrophe of `as_spreadsheet_text`."""
+    """Remove the apostrophe of `as_spreadsheet_text`."""
     return cell[1:] if cell[:1] == "'" and as_spreadsheet_text(cell[1:]) == cell else cell
 
 
@@ -35,25 +35,24 @@ def write_csv(path: Path, table: pd.DataFrame, encoding: str = "utf-8") -> None:
 
 
 def write_keeping(path: Path, table: pd.DataFrame) -> None:
-    """For a file that people type into: one that is there already, and differs, moves to superseded/."""
+    """Write a file that people type into. If one is there already, and differs, it moves to superseded/."""
     with replacing(path) as scratch:
         write_csv(scratch, table, encoding="utf-8-sig")  # without the mark, Excel garbles accents
         if path.exists() and file_digest(path) != file_digest(scratch):
-            kept = (
-                path.parent / "superseded" / f"{path.stem}-{len(superseded(path)) + 1:04}-{file_digest(path)[:8]}.csv"
-            )
+            number = len(superseded(path)) + 1
+            kept = path.parent / "superseded" / f"{path.stem}-{number:04}-{file_digest(path)[:8]}.csv"
             kept.parent.mkdir(exist_ok=True)
             path.replace(kept)
             notice(f"The earlier {path.name} differs from this one, and is kept as {kept}.")
 
 
 def superseded(path: Path) -> list[Path]:
-    """The earlier files that `write_keeping` kept, oldest first."""
+    """List the earlier files that `write_keeping` kept, oldest first."""
     return sorted(path.parent.glob(f"superseded/{glob.escape(path.stem)}-????-*.csv"))
 
 
 def read_by_triplet(path: Path, numbers: Sequence[str], count: int | None = None) -> pd.DataFrame:
-    """A table with a row for each of `count` triplets, in their order, and a number in each cell of `numbers`."""
+    """Read a table with a row for each of `count` triplets and a number in each cell of `numbers`, and sort it."""
     try:
         content = path.read_bytes()
         table = pd.read_csv(io.BytesIO(content)).dropna(how="all")
@@ -65,7 +64,8 @@ def read_by_triplet(path: Path, numbers: Sequence[str], count: int | None = None
                 f"{path} lacks a number in each cell of a column {name}. It must stay separated by commas, with its "
                 "header first. Restore it, or train again with retrain."
             )
-    table, count = table.astype({"triplet": int}).sort_values("triplet"), len(table) if count is None else count
+    table = table.astype({"triplet": int}).sort_values("triplet")
+    count = len(table) if count is None else count
     if not count or table["triplet"].tolist() != list(range(count)) or not content.endswith((b"\n", b"\r")):
         raise ConeSepError(
             f"{path} is cut short, or is another run's: it has {len(table):,} rows, and must have a whole line for "

@@ -1,7 +1,8 @@
-"""Short digests of data, which tell a cache or a run folder that something has changed."""
+"""Short digests of data, which tell a cache or a run folder that something has changed, and seeds made from them."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -30,5 +31,17 @@ def weights_digest(weights: Mapping[str, Tensor]) -> str:
 
 
 def derived_seed(*parts: object) -> int:
-    """Every stream of random numbers starts afresh from its purpose, so resuming needs no generator's state."""
+    """Make the seed of one stream of random numbers from its purpose, so that resuming needs no generator's state."""
     return int(digest(repr(parts))[:15], 16)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seed torch's global generators, the CPU's and the device's, and afterwards put them back as they were."""
+    kind = device.type if device else "cpu"
+    on_gpu = kind == "cuda" or (kind == "mps" and torch.backends.mps.is_built())
+    with torch.random.fork_rng([device], device_type=kind) if on_gpu else torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed would seed every GPU
+        if on_gpu:
+            getattr(torch, kind).set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
+        yield

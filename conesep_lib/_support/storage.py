@@ -22,13 +22,13 @@ def cache_root() -> Path:
 
 
 def shipped(folder: str) -> Path:
-    """A folder of the checkout, or the copy of it that an installed package holds."""
+    """Return a folder of the checkout, or the copy of it that an installed package holds."""
     package = Path(__file__).parents[1]
     return package / Path(folder).name if (package / Path(folder).name).is_dir() else package.parent / folder
 
 
 def project_root() -> Path:
-    """The same folder whether a notebook starts in the root or in notebooks/, as a relative path."""
+    """Return the same folder, as a relative path, whether a notebook starts in the root or in notebooks/."""
     return Path("..") if Path.cwd().name == "notebooks" else Path()
 
 
@@ -89,7 +89,7 @@ def read_json(path: Path) -> Any:
 
 
 def separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """On the CPU, and with a copy for each use of tied weights, which safetensors would refuse."""
+    """Move tensors to the CPU, with a copy for each use of tied weights, which safetensors would refuse."""
     uses = Counter(value.untyped_storage().data_ptr() for value in tensors.values())
     return {
         name: value.to("cpu", copy=uses[value.untyped_storage().data_ptr()] > 1).contiguous()

@@ -29,7 +29,7 @@ def _set_by_user() -> bool:
 
 @contextmanager
 def one_thread(wanted: bool = True) -> Iterator[int]:
-    """Unless the user has chosen a number. It yields how many such single threads there is room for."""
+    """Run torch on one thread, unless the user has chosen a number. Yield how many such threads there is room for."""
     if not wanted or _set_by_user():
         yield 1
         return
@@ -41,7 +41,7 @@ def one_thread(wanted: bool = True) -> Iterator[int]:
 
 
 def side_by_side(work: Callable[[Any], Result], items: Iterable[Any], workers: int) -> Iterator[Result]:
-    """`map`, on plain threads and only a little ahead of its reader."""
+    """Do what `map` does, but on plain threads, and only a little ahead of the reader."""
     waiting: deque[Future[Result]] = deque()
     with ThreadPoolExecutor(workers) as pool:
         for item in items:

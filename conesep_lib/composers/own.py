@@ -1,47 +1,37 @@
 """A user's plain network as a composer. It has `query` and `target`, and this file supplies all the rest."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from conesep_lib.composers.base import Composer
-from conesep_lib.composers.combiner import Standardised
-from conesep_lib.composers.features import Batch, TrainingSet
+from conesep_lib.composers.combiner import OverVectors
 from conesep_lib.errors import ConeSepError
 
 SMALL = 5_000_000  # parameters
 
 
-class OwnComposer(Composer):
+class OwnComposer(OverVectors):
     """Fneg is a learned linear map of Fc. An offset to the text would be cancelled by a BatchNorm that follows it."""
 
-    inference_batch = 512
     has_prompts = False
 
     def __init__(self, spec: dict[str, Any], build: Any) -> None:
-        super().__init__()
-        image_width, self.word_width = spec["image_width"], spec["text_width"]
-        self.network, self.name = _built(build, image_width, self.word_width), getattr(build, "__name__", "it")
+        image_width = spec["image_width"]
+        super().__init__(spec.get("image_groups") or [image_width], spec["text_width"])
+        self.name = getattr(build, "__name__", "it")
+        self.word_width = spec["text_width"]
+        self.network = _built(build, image_width, self.word_width)
         self.width = self._tried(torch.ones(3, image_width), torch.ones(3, self.word_width), spec["of_pairs"])
         self.is_small = sum(weights.numel() for weights in self.network.parameters()) < SMALL
         self.to_negative = nn.Linear(self.width, self.width, bias=False)
-        self.image_input = Standardised(spec.get("image_groups") or [image_width])
-        self.text_input = Standardised([self.word_width])
         for name in ("prompt", "negative_prompt"):  # only their number counts
             self.register_buffer(name, torch.zeros(1), persistent=False)
 
     def learners(self) -> list[nn.Parameter]:
         return list(self.network.parameters())
-
-    def calibrate(self, data: TrainingSet) -> None:
-        self.image_input.calibrate(data.features.images, data.triplets[:, [0, 2]].unique())
-        self.text_input.calibrate(data.features.texts, data.triplets[:, 1].unique())
-
-    def pooled(self, batch: Batch) -> list[Tensor]:
-        reference = [] if batch.reference is None else [self.image_input(batch.reference)]
-        return [*reference, self.text_input(batch.text), self.image_input(batch.target)]
 
     def embed_text(self, text: Tensor) -> Tensor:
         return text[:, None]
@@ -54,12 +44,22 @@ class OwnComposer(Composer):
         return self._call("target", image)
 
     def _call(self, name: str, *inputs: Any) -> Tensor:
-        """Without gradients the network is in eval mode, so GFQ's random features never enter a BatchNorm's means."""
+        """Call the network, and keep features that are not real out of the running means of its BatchNorm layers.
+
+        GFQ's random features come without gradients. A method's stand-in for a part is one row, expanded to a batch.
+        """
+        paused: list[Any] = []
+        if self.training and any(each is not None and each.stride(0) == 0 for each in inputs):
+            paused = [layer for layer in self.network.modules() if getattr(layer, "track_running_stats", False)]
         self.network.train(self.training and torch.is_grad_enabled())
         try:
+            for layer in paused:
+                layer.track_running_stats = False
             vectors = getattr(self.network, name)(*inputs)
         finally:
             self.network.train(self.training)
+            for layer in paused:
+                layer.track_running_stats = True
         rows = inputs[-1].shape[0]  # `len` would fix the batch's size under torch.export
         if not (isinstance(vectors, Tensor) and vectors.is_floating_point() and vectors.shape[:-1] == (rows,)):
             found = f"{vectors.dtype} {list(vectors.shape)}" if isinstance(vectors, Tensor) else type(vectors).__name__
@@ -71,9 +71,10 @@ class OwnComposer(Composer):
 
     @torch.no_grad()
     def _tried(self, images: Tensor, texts: Tensor, of_pairs: bool) -> int:
-        """D, from a first call of each kind. Lazy layers get their weights here, before the optimiser is built."""
+        """Make a first call of each kind, and return D. Lazy layers get their weights here, before the optimiser."""
         try:
-            query, target = self._call("query", None if of_pairs else images, texts), self._call("target", images)
+            query = self._call("query", None if of_pairs else images, texts)
+            target = self._call("target", images)
         except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
             reference = "None, as on all pairs," if of_pairs else list(images.shape)
             raise ConeSepError(
@@ -109,3 +110,16 @@ def _built(build: Any, image_width: int, text_width: int) -> nn.Module:
                     "would be neither trained nor saved. Use nn.ModuleList, nn.ModuleDict or nn.ParameterList."
                 )
     return network
+
+
+def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Do what `load_state_dict` does, also for a user's buffer that starts as None, or grows, during training."""
+    device = next(model.parameters()).device
+    modules = dict(model.named_modules(remove_duplicate=False))
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    for key, saved in weights.items():
+        owner, _, name = key.rpartition(".")
+        has_grown = key in buffers and (buffers[key].shape, buffers[key].dtype) != (saved.shape, saved.dtype)
+        if has_grown or getattr(modules.get(owner), name, "absent") is None:
+            setattr(modules[owner], name, torch.empty_like(saved, device=device))
+    model.load_state_dict(weights)

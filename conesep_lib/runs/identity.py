@@ -1,146 +1,104 @@
-"""Whether a run folder or a row of the grid is current. docs/runs.md states the rule in a paragraph."""
+"""When two runs are the same: their settings, their data, their backbone and their code. In doubt, they are not."""
 
 import inspect
-import linecache
 import sys
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from torch import nn
-
+from conesep_lib import SOURCE_AT_IMPORT, hash_training_source
+from conesep_lib._support import places
 from conesep_lib._support.digests import digest
-from conesep_lib._support.own_code import Own
+from conesep_lib._support.own_code import Own, UserFile
 from conesep_lib._support.progress import notice
-from conesep_lib._support.sources import Files, hash_definition, hash_files, with_imports, with_neighbours
-from conesep_lib._support.storage import read_json
-from conesep_lib.composers import Composer
-from conesep_lib.config import Config
+from conesep_lib.config import AUTOMATIC, Config
 from conesep_lib.experiment import Experiment
 from conesep_lib.methods.base import Method
 
-RESULTS_VERSION = 1  # raise it when an edit to a file that is not hashed changes a result; every run is then stale
-ALWAYS_HASHED = ("similarity", "noise", "gfq", "nbl", "sinkhorn", "btu", "loss", "training")
-FOLLOWED = ("conesep_lib.methods.", "conesep_lib.composers.")
+RESULTS_VERSION = 1  # raise it when an edit outside the training source changes a result; every run is then stale
+OWN_CODE = ("method", "composer", "noise")  # the settings that can name a user's code
 
-# "METHOD COMPOSER" → the "hash" of their files today, and the "fingerprint" that their stored runs carry. Earlier
-# releases gave some kinds of noise another. benchmarks/same_numbers.py writes the table.
-TABLE_FILE = Path(__file__).with_name("fingerprints.json")
-TABLE: dict[str, dict[str, str]] = read_json(TABLE_FILE)
-# The first release gave all its run folders this one. It stands for any fingerprint of the table marked "first:".
-FIRST_RELEASE = "f5eccbafdb53ac304d85dcf80b1dde13"
+_objects: dict[int, tuple[Any, str]] = {}  # by id: the object, held so that its id is not reused, and its random name
 
 
 def fingerprint(experiment: Experiment) -> dict[str, str]:
-    """With the settings, this is a run's identity."""
+    """Return the digests that, with the settings, are a run's identity."""
     return {
         "data": digest(experiment.dataset.fingerprint, experiment.data.triplets),
         "backbone": experiment.source.cache.fingerprint,
-        "code": code_of(experiment.config, experiment.composer_class, experiment.method_class),
+        "code": code_of(experiment.config),
     }
 
 
-def changed_parts(stored: dict[str, str], present: dict[str, str]) -> list[str]:
-    as_at_first = any(f"first:{present['code']}" in entry.values() for entry in TABLE.values())
-    if stored.get("code") == FIRST_RELEASE and as_at_first:
-        stored = stored | {"code": present["code"]}
-    return [part for part in present if stored.get(part) != present[part]]
+def code_of(config: Config, variant: type[Method] | None = None) -> str:
+    """Hash the training source, the user's own code, and the files of a lesson's variant of the method."""
+    source = hash_training_source()
+    if source != SOURCE_AT_IMPORT:  # modules are imported when first needed, so this process may run a mixture
+        _say_edited(source)
+    own = [_hash_own(each) for each in _own_code(config)]
+    files = [_hash_module(kind.__module__) for kind in variant.__mro__ if issubclass(kind, Method)] if variant else []
+    return digest(str(RESULTS_VERSION), SOURCE_AT_IMPORT, source, *own, *files)
 
 
-def code_of(config: Config, composer: type[Composer], method: type[Method]) -> str:
-    """The fingerprint of the built-in classes that a run uses or inherits from, joined with the user's own code."""
-    built_in = [next(filter(_is_built_in, kind.__mro__)) for kind in (method, composer)]
-    noise = config.own("noise")
-    code, entry = built_in_hash(*built_in), TABLE.get(" ".join(kind.__name__ for kind in built_in), {})
-    if entry.get("hash") == code:
-        code = entry.get("recorded" if noise else config.noise, entry["fingerprint"]).removeprefix("first:")
-    own = [base for kind, first in zip((method, composer), built_in, strict=True) for base in _added(kind, first)]
-    own += [noise.load()] if noise and not noise.table else []  # a table's content is in the settings
-    covered = _built_in_files(*built_in)
-    hashes = [_own_hash(each, covered) for each in own]
-    hashes += _named_files(config.own("method"), noise)
-    hashes += [network_hash(network)] if (network := config.own("composer")) else []
-    return digest(code, *hashes) if hashes else code
+def has_objects(config: Config) -> bool:
+    """Say whether a class or function was passed as an object. Nothing tells us what the globals it reads hold."""
+    return any(callable(own.source) for own in _own_code(config))
 
 
-def network_hash(network: Own) -> str:
-    """Of the user's own composer, with those of its bases that are not torch's."""
-    code = network.load()
-    bases = _added(code, nn.Module) if isinstance(code, type) else [code]  # or a function that builds it
-    own = [base for base in bases if not base.__module__.startswith("torch.")]
-    return digest(*(_own_hash(each, {}) for each in own), *_named_files(network))
+def _own_code(config: Config) -> list[Own]:
+    given = [config.own(setting) for setting in OWN_CODE]
+    return [own for own in given if own and not own.table]  # a noise.csv's digest is in the settings
 
 
-def _named_files(*given: Own | None) -> list[str]:
-    """FILE.py:NAME may take NAME from another file, and adjust it."""
-    named = [each.source[0] for each in given if each and isinstance(each.source, tuple)]
-    return [hash_files(with_neighbours("", file)) for file in named]
-
-
-def built_in_hash(method: type, composer: type) -> str:
-    return digest(str(RESULTS_VERSION), hash_files(_built_in_files(method, composer)))
-
-
-def _is_built_in(kind: type) -> bool:
-    return kind.__module__.startswith("conesep_lib.")
-
-
-def _built_in_files(*classes: type) -> Files:
-    modules = [*(f"conesep_lib.{name}" for name in ALWAYS_HASHED), *(kind.__module__ for kind in classes)]
-    return with_imports({module: _library_file(module) for module in modules}, _followed_file)
-
-
-def _library_file(module: str) -> Path:
-    return Path(__file__).parents[2].joinpath(*module.split(".")).with_suffix(".py")
-
-
-def _followed_file(module: str) -> Path | None:
-    """Never a folder's __init__.py, whose table grows with each new method or composer."""
-    return file if module.startswith(FOLLOWED) and (file := _library_file(module)).is_file() else None
-
-
-def _added(kind: type, built_in: type) -> list[type]:
-    """The classes that a user's class adds to the built-in one, itself included."""
-    return [base for base in kind.__mro__ if base not in built_in.__mro__ and base.__module__ not in ("abc", "typing")]
-
-
-def _own_hash(code: Any, covered: Files) -> str:
-    """Of a user's class or function: its file and those that it imports, or its source if a notebook holds it."""
-    if isinstance(code, partial):
-        return digest(_own_hash(code.func, covered), repr((code.args, code.keywords)))
-    code = inspect.unwrap(code)
-    if not isinstance(code, type) and not inspect.isfunction(code):  # an object that can be called, or its method
-        instance, name = getattr(code, "__self__", code), getattr(code, "__name__", "")
-        return digest(_own_hash(type(instance), covered), name, _plain(getattr(instance, "__dict__", {}).values()))
-    members = [inspect.unwrap(each) for each in vars(code).values()] if isinstance(code, type) else [code]
-    functions = [f for f in members if inspect.isfunction(f) and f.__code__.co_qualname.startswith(code.__qualname__)]
-    names = functions[0].__globals__ if functions else getattr(sys.modules.get(code.__module__), "__dict__", {})
-    # One source makes different code in a factory, by the values that the factory was given.
-    given = _plain(value for each in functions for value in inspect.getclosurevars(each).nonlocals.values())
-    if not names.get("__file__"):
-        return digest(_source_hash(code, functions, names), given)
-    module = getattr(names.get("__spec__"), "name", code.__module__)
-    files = with_imports(with_neighbours(module, Path(names["__file__"])), _followed_file)
-    which = _source_hash(code, functions, names) if code.__name__ == "<lambda>" else code.__qualname__
-    return digest(hash_files({name: file for name, file in files.items() if name not in covered}), which, given)
-
-
-def _source_hash(code: Any, functions: list[Any], names: dict[str, Any]) -> str:
-    """A function knows its cell. A class that has none is looked for in the cells that were run, the latest first."""
-    if functions:
-        start = functions[0].__code__
-        cells, line = ["".join(linecache.getlines(start.co_filename))], start.co_firstlineno
-    else:
-        cells, line = names.get("In", [])[::-1], None
-    return next(filter(None, (hash_definition(cell, code.__name__, line) for cell in cells)), None) or _unknown(code)
+def _hash_own(own: Own) -> str:
+    code = own.load()  # only running a file shows which modules it imports
+    if isinstance(own.source, UserFile):
+        return digest(*own.source.copies.values())
+    return _objects.setdefault(id(code), (code, uuid4().hex))[1]
 
 
 @cache
-def _unknown(code: Any) -> str:
-    notice(f"The source of {code.__name__} cannot be read, so no earlier run counts as its own. Put it in a file.")
-    return uuid4().hex
+def _hash_module(name: str) -> str:
+    return digest(inspect.getsource(sys.modules[name]))
 
 
-def _plain(values: Any) -> str:
-    return repr([value for value in values if isinstance(value, int | float | str | tuple)])
+@cache
+def _say_edited(source: str) -> None:
+    notice("The library has been edited since it was imported. Restart the kernel to run the new code.")
+
+
+def chosen_settings(config: Config) -> list[str]:
+    """Name the settings that the user chose. All the others are defaults, which an upgrade may change."""
+    changed = config.model_dump(exclude_unset=True, exclude_defaults=True).keys()
+    return sorted({"dataset", "data_root"} | changed | (set(AUTOMATIC) - config.automatic))
+
+
+def differences(stored: Config, asked: Config, allow_copies: bool) -> dict[str, str]:
+    """Describe each setting that differs. A path does not, if its file has only been moved, or perhaps copied."""
+    old = stored.identity
+    new = asked.identity
+    old_paths = paths_in(old)
+    for name, path in paths_in(new).items():
+        if name in old_paths and _is_same_place(old_paths[name], path, allow_copies):
+            old = with_paths(old, {name: path})
+    changed = [name for name in old | new if old.get(name) != new.get(name)]
+    return {name: f"{name} {old.get(name)!r}, not {new.get(name)!r}" for name in changed}
+
+
+def _is_same_place(old: Path, new: Path, allow_copies: bool) -> bool:
+    if not places.exists(old):
+        return True
+    return places.exists(new) and (old.samefile(new) or (allow_copies and places.alike(old, new)))
+
+
+def paths_in(settings: dict[str, Any]) -> dict[str, Path]:
+    """Return the settings that say where something is: the data, and a backbone that is on disk."""
+    given = {"data_root": settings["data_root"], "backbone": settings["backbone"].partition(":")[2]}
+    return {name: Path(path) for name, path in given.items() if Path(path).is_absolute()}
+
+
+def with_paths(settings: dict[str, Any], paths: dict[str, Any]) -> dict[str, Any]:
+    """Put other paths in the place of those that `paths_in` finds."""
+    before = {"data_root": "", "backbone": f"{settings['backbone'].partition(':')[0]}:"}
+    return settings | {name: f"{before[name]}{path}" for name, path in paths.items()}
