@@ -24,11 +24,13 @@ from conesep_lib import Config, prepare, train
 SHORT_RUN = {"sigma": 0.5, "epochs": 4, "warmup_epochs": 1, "holdout": 0.5, "device": "cpu"}
 METHODS = ("conesep", "small_loss")  # one draws random numbers in a step, the other keeps state between epochs
 
+torch.optim.SGD([torch.zeros(1)])  # the first optimiser imports much of torch, which each child then inherits
+
 
 def start(job: Callable[..., object], *arguments: Any) -> BaseProcess:
-    """A real process, forked from a server that has done the slow imports."""
+    """Start a real process, forked from a server that has done the slow imports."""
     context = get_context("forkserver")
-    context.set_forkserver_preload(["conesep_lib", "torch._dynamo", "sklearn.metrics", "sklearn.mixture"])
+    context.set_forkserver_preload(["benchmarks.kills", "sklearn.metrics", "sklearn.mixture"])
     process = context.Process(target=_in_child, args=(dict(os.environ), job, arguments))
     process.start()
     return process
@@ -59,8 +61,9 @@ def same_results(first: Path, second: Path) -> bool:
 
 
 def survived_kills(wanted: int, root: Path, method: str) -> tuple[int, int]:
-    """How many kills were survived, of how many dealt. Every other one is aimed at a file being written."""
-    random, unbroken = Random(0), root / f"{method}-unbroken"
+    """Return how many kills were survived, of how many dealt. Every other one is aimed at a file being written."""
+    random = Random(0)
+    unbroken = root / f"{method}-unbroken"
     process = start(train_short, unbroken, method)
     wait_until((unbroken / "run.json").exists, process)
     started = time.perf_counter()
@@ -69,7 +72,8 @@ def survived_kills(wanted: int, root: Path, method: str) -> tuple[int, int]:
 
     survived = dealt = 0
     while dealt < wanted:
-        folder, kills = Path(mkdtemp(dir=root)), 0
+        folder = Path(mkdtemp(dir=root))
+        kills = 0
         while True:
             launched = time.time_ns()
             process = start(train_short, folder, method)

@@ -10,12 +10,16 @@ from lesson_tools import ROOT
 from tiny_datasets import write_embeddings
 
 from conesep_lib import ConeSepError, Config, load_run, prepare, train
-from conesep_lib.runs import reports, train_comparison
+from conesep_lib.runs import train_baselines
 
 
 @pytest.fixture
 def experiment(tmp_path):
-    return prepare(synthetic.on_embeddings(write_embeddings(tmp_path / "own.npz"), epochs=2, run_dir=tmp_path / "run"))
+    return prepare(
+        synthetic.on_embeddings(
+            write_embeddings(tmp_path / "own.npz"), epochs=2, run_dir=tmp_path / "run", method="conesep", sigma=0.2
+        )
+    )
 
 
 def everything(path):
@@ -70,14 +74,17 @@ def test_a_retraining_whose_checkpoint_is_damaged_starts_afresh(experiment):
     assert train(again).metrics["resumed_from_epoch"] == 0
 
 
-def test_a_retraining_stopped_in_its_baseline_resumes_there(experiment, monkeypatch):
-    again, epochs = experiment.replace(retrain=True), []
+@pytest.mark.parametrize("baseline", ["infonce", "infonce_early"])
+def test_a_retraining_stopped_in_a_baseline_resumes_there(experiment, baseline, monkeypatch):
+    again = experiment.replace(retrain=True)
+    epochs = []
     train(again)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(reports, "write_verdict", lambda *_: stop(None))
-        train_comparison(again)
+        patch.setattr("conesep_lib.runs._write_verdict", lambda folder, *_: folder.name == baseline and stop(None))
+        train_baselines(again)
     train(again, on_epoch=epochs.append)
-    assert not epochs and train_comparison(again).metrics["resumed_from_epoch"] == 2
+    resumed = {run.path.name for run in train_baselines(again) if run.metrics["resumed_from_epoch"]}
+    assert not epochs and resumed == {baseline}
     train(again, on_epoch=epochs.append)
     assert len(epochs) == 2
 

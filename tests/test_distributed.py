@@ -14,8 +14,8 @@ from torch.testing import assert_close
 
 from conesep_lib import Config, distributed, load_run, prepare
 from conesep_lib.methods.robust import Robust
+from conesep_lib.runs import claimed_folder
 from conesep_lib.runs.folder import Progress
-from conesep_lib.runs.job import claimed_folder
 
 pytestmark = pytest.mark.slow
 SETTINGS = {"epochs": 2, "holdout": 0.5, "sigma": 0.5, "device": "cpu"}

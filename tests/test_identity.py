@@ -1,108 +1,70 @@
-"""What makes a stored run or row stale, found by editing a copy of the library and asking a new process."""
+"""When a stored run is taken for the one that is asked for, and when it is trained again."""
 
 import importlib
-import json
-import os
+import pickle
 import shutil
-import subprocess
 import sys
-import time
-from functools import partial
 
 import pytest
+import synthetic
 from lesson_tools import ROOT
+from tiny_datasets import write_embeddings
 
-from conesep_lib import Config
-from conesep_lib._support.sources import hash_files
-from conesep_lib.composers.combiner import Combiner
+import conesep_lib
+from benchmarks.stored_numbers import PlainNetwork
+from conesep_lib import ConeSepError, Config, load_run, prepare, train
 from conesep_lib.methods import chosen_method
+from conesep_lib.runs import identity
+from conesep_lib.runs.folder import default_run_dir
 from conesep_lib.runs.identity import code_of
 
-ASK = """
-import importlib, json, pathlib, sys
-import torch, pandas, pydantic
-
-def identities():
-    for name in [name for name in sys.modules if name.startswith("conesep_lib")]:
-        del sys.modules[name]
-    importlib.invalidate_caches()
-    from conesep_lib import Config
-    from conesep_lib.backbones.base import Backbone
-    from conesep_lib.composers.combiner import Combiner
-    from conesep_lib.methods import method_class
-    from conesep_lib.runs.identity import code_of
-    codes = {name: code_of(Config(), Combiner, method_class(name)) for name in ("conesep", "infonce", "tme")}
-    return codes | {"cache": Backbone("small", 64).key()}
-
-before, stale = identities(), []
-for file, old, new in json.loads(sys.argv[1]):
-    path = pathlib.Path("conesep_lib", file)
-    source = path.read_text("utf-8") if path.exists() else ""
-    assert old in source, (file, old)
-    path.write_text(source.replace(old, new), "utf-8")
-    stale.append(" ".join(name for name, code in identities().items() if code != before[name]))
-    path.write_text(source, "utf-8")
-print(json.dumps(stale))
-"""
-ALL = "conesep infonce tme"
-EDITS = {
-    ("btu.py", "ITERATIONS = 20", "ITERATIONS = 1"): ALL,
-    ("noise.py", "rows.roll(1)", "rows.roll(2)"): ALL,
-    ("training.py", "RISING_SHARE = 0.3", "RISING_SHARE = 0.4"): ALL,
-    ("composers/combiner.py", "DROPOUT = 0.25", "DROPOUT = 0.5"): ALL,
-    ("methods/base.py", "STEADY_SAMPLES = 128", "STEADY_SAMPLES = 64"): ALL,
-    ("runs/identity.py", "RESULTS_VERSION = ", "RESULTS_VERSION = 1 + "): ALL,
-    ("methods/small_loss.py", "reg_covar=5e-4", "reg_covar=1e-4"): "tme",
-    ("methods/infonce.py", "class InfoNCE", "UNUSED = 1\nclass InfoNCE"): "infonce tme",  # small_loss.py imports it
-    ("backbones/families.py", 'Family("small",', 'Family("small", 2,'): "cache",
-    ("btu.py", "def soft_labels(", "# A comment.\n\ndef soft_labels(  "): "",
-    ("training.py", "The one training loop", "The loop"): "",
-    ("config.py", '"tme": ', '"smoothed": "smoothed:Smoothed", "tme": '): "",
-    ("composers/__init__.py", '"aligned": ', '"mine": "mine:Mine", "aligned": '): "",
-    ("composers/qformer.py", "-1e4", "-1e3"): "",
+COUNTS = {
+    **dict.fromkeys(["similarity", "noise", "gfq", "nbl", "sinkhorn", "btu", "loss", "training"], True),
+    **dict.fromkeys(["methods/base", "methods/tme", "composers/combiner", "composers/own"], True),
+    **dict.fromkeys(["config", "runs/folder"], False),
 }
 
 
-@pytest.mark.slow
-def test_an_edit_makes_stale_just_what_uses_it(tmp_path):
-    shutil.copytree(ROOT / "conesep_lib", tmp_path / "conesep_lib", ignore=shutil.ignore_patterns("__pycache__"))
-    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
-    (tmp_path / "ask.py").write_text("import torch, pandas, pydantic, sys; sys.dont_write_bytecode = True" + ASK)
-    done = subprocess.run(
-        [sys.executable, "ask.py", json.dumps(list(EDITS))],
-        cwd=tmp_path,
-        env=environment,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr[-2000:]
-    assert dict(zip(EDITS, json.loads(done.stdout), strict=True)) == EDITS
+def test_an_edit_to_the_training_source_changes_its_hash(tmp_path, monkeypatch):
+    copy = shutil.copytree(ROOT / "conesep_lib", tmp_path / "copy", ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setattr(conesep_lib, "__file__", str(copy / "__init__.py"))
+    usual = conesep_lib.hash_training_source()
+    found = {}
+    for name in COUNTS:
+        file = copy / f"{name}.py"
+        source = file.read_bytes()
+        file.write_bytes(source + b"EDITED = True\n")
+        found[name] = conesep_lib.hash_training_source() != usual
+        file.write_bytes(source.replace(b"\n", b"\r\n"))  # as git may check it out on Windows
+    assert found == COUNTS
+    assert conesep_lib.hash_training_source() == usual == conesep_lib.SOURCE_AT_IMPORT
 
 
-MINE = """
-import pandas as pd
-import torch
-from torch.distributions import Beta
+def test_a_library_edited_after_its_import_passes_for_neither_version(monkeypatch, capsys):
+    before = code_of(Config())
+    monkeypatch.setattr(identity, "hash_training_source", lambda: "edited")
+    between = code_of(Config())
+    assert "Restart the kernel" in capsys.readouterr().err
+    monkeypatch.setattr(identity, "SOURCE_AT_IMPORT", "edited")
+    after = code_of(Config())
+    monkeypatch.setattr(identity, "RESULTS_VERSION", identity.RESULTS_VERSION + 1)
+    assert len({before, between, after, code_of(Config())}) == 4
+
+
+FILES = {
+    "mine.py": """
 from conesep_lib import Method
 import helper
-
-PRIOR, KIND, WEIGHTS = Beta(2, 2), torch.float32, pd.Series([1, 2])
-GENERATOR, SEEN = torch.Generator().manual_seed(1), []
+from plain import sizes
 
 class Mine(Method):
-    _scale = 3
-
-    def forward(self, x, names=("", "a")):
-        from tools import late
-        SEEN.append(x)
-        return helper.shift(x), late.SIZE, [f"{x!r:>4} {y}" for y in "ab"]
-"""
-FILES = {
-    "mine.py": MINE,
+    def forward(self, x):
+        return 3 * helper.shift(x), sizes.SIZE
+""",
     "helper.py": "from tools.deep import STEP\ndef shift(x):\n    return x + STEP\n",
     "tools/__init__.py": "",
     "tools/deep.py": "STEP = 1",
-    "tools/late.py": "SIZE = 5",
+    "plain/sizes.py": "SIZE = 5",  # a folder with no __init__.py
     "unused.py": "UNUSED = 1",
 }
 
@@ -111,102 +73,125 @@ FILES = {
 def own_imports(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield
-    for name in ("mine", "helper", "tools", "tools.deep", "tools.late"):
+    for name in ("helper", "tools", "tools.deep", "plain", "plain.sizes", "unused", "variants"):
         sys.modules.pop(name, None)
 
 
 def write(folder, old="", new=""):
     assert old in "".join(FILES.values())
-    (folder / "tools").mkdir(parents=True, exist_ok=True)
     for name, source in FILES.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(source.replace(old, new))
-    return f"{folder / 'mine.py'}:Mine"
+    return Config(method=f"{folder / 'mine.py'}:Mine")
 
 
-def code(**settings):
-    config = Config(**settings)
-    return code_of(config, Combiner, chosen_method(config))
-
-
-def answer(method):
-    return chosen_method(Config(method=method)).forward(None, 0)[:2]
+def answer(config):
+    return chosen_method(config).forward(None, 0)
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "counts"),
-    [
-        ("Beta(2, 2)", "Beta(9, 2)", True),
-        ("float32", "float16", True),
-        ("[1, 2]", "[1, 3]", True),
-        ("seed(1)", "seed(2)", True),
-        ("_scale = 3", "_scale = 4", True),
-        ('("", "a")', '("a",)', True),
-        ("STEP = 1", "STEP = 2", True),
-        ("SIZE = 5", "SIZE = 6", True),
-        ("UNUSED = 1", "UNUSED = 2", False),
-        ("class Mine(Method):", '# Mine.\nclass Mine(Method):\n    """Mine."""', False),
-    ],
+    ("old", "new", "expected"),
+    [("3 *", "4 *", (4, 5)), ("STEP = 1", "STEP = 2", (6, 5)), ("= 5", "= 6", (3, 6)), ("D = 1", "D = 2", (3, 5))],
 )
-def test_a_users_file_counts_with_the_files_beside_it_that_it_imports(old, new, counts, tmp_path, capsys):
-    before = code(method=write(tmp_path))
-    assert (code(method=write(tmp_path, old, new)) != before) == counts
-    assert code(method=write(tmp_path)) == before and not capsys.readouterr().err
+def test_a_users_file_counts_with_the_modules_that_it_imports(old, new, expected, tmp_path):
+    before = code_of(write(tmp_path))
+    edited = write(tmp_path, old, new)
+    assert answer(edited) == expected
+    assert (code_of(edited) == before) == (expected == (3, 5))
+    assert code_of(write(tmp_path)) == before == code_of(write(tmp_path / "moved"))
 
 
-def test_neither_running_it_nor_moving_it_counts(tmp_path):
-    before = code(method=(method := write(tmp_path / "here")))
-    answer(method)
-    assert code(method=method) == before == code(method=write(tmp_path / "there"))
+def test_a_command_and_its_workers_keep_the_files_as_they_were_first_read(tmp_path):
+    config = write(tmp_path)
+    before = code_of(config)
+    for edit in (("3 *", "4 *"), ("STEP = 1", "STEP = 2")):
+        assert answer(write(tmp_path, *edit)) != (3, 5)
+        for same in (config.replace(seed=1), pickle.loads(pickle.dumps(config))):  # as a worker receives it
+            assert (answer(same), code_of(same)) == ((3, 5), before)
 
 
-def test_each_folder_uses_its_own_helpers_as_they_are_now(tmp_path):
-    first, second = write(tmp_path / "first"), write(tmp_path / "second", "= 5", "= 6")
-    assert [answer(method) for method in (first, second, first)] == [(1, 5), (1, 6), (1, 5)]
-    assert answer(write(tmp_path / "second", "STEP = 1", "STEP = 2")) == (2, 5) and answer(first) == (1, 5)
+def test_modules_that_were_already_imported_count_too_and_the_process_is_left_alone(tmp_path, monkeypatch):
+    write(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    importlib.import_module("helper")
+    unused = importlib.import_module("unused")
+    finders = list(sys.meta_path)
+    assert answer(write(tmp_path, "STEP = 1", "STEP = 2")) == (6, 5)
+    assert sys.modules["unused"] is unused and sys.meta_path == finders
 
 
 def test_a_package_that_pip_put_beside_it_does_not_count(tmp_path):
     (tmp_path / "tools-1.0.dist-info").mkdir()
-    assert code(method=write(tmp_path)) == code(method=write(tmp_path, "STEP = 1", "STEP = 2"))
+    assert code_of(write(tmp_path)) == code_of(write(tmp_path, "STEP = 1", "STEP = 2"))
 
 
-def test_a_file_edited_after_its_import_passes_for_neither_version(tmp_path, capsys, monkeypatch):
-    write(tmp_path)
+def test_a_lessons_variant_counts_by_its_file(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    module = importlib.import_module("mine")
-    before = code(method=module.Mine)
-    time.sleep(0.02)  # a file's time is coarser than the clock's
-    write(tmp_path, "class Mine", "# A comment.\nclass Mine")
-    assert code(method=module.Mine) == before and not capsys.readouterr().err
-    write(tmp_path, "Beta(2, 2)", "Beta(9, 2)")
-    between = code(method=module.Mine)
-    assert "mine.py has been edited" in capsys.readouterr().err
-    assert len({before, between, code(method=importlib.reload(module).Mine)}) == 3
+    found = []
+    for body in ("pass", "weight = 2", "pass"):
+        (tmp_path / "variants.py").write_text(f"from conesep_lib import Method\nclass Variant(Method): {body}")
+        sys.modules.pop("variants", None)
+        identity._hash_module.cache_clear()  # as in a new process
+        found.append(code_of(Config(), importlib.import_module("variants").Variant))
+    assert found[0] == found[2] != found[1]
 
 
-def test_noises_that_share_a_file_are_told_apart():
-    def shifted(triplets, sigma, generator, by):
-        return triplets.roll(by, 0)
-
-    def shift(by):
-        return lambda triplets, sigma, generator: triplets.roll(by, 0)
-
-    noises = [
-        *(partial(shifted, by=by) for by in (1, 2)),
-        *(shift(by) for by in (1, 2)),
-        lambda triplets, sigma, generator: triplets,
-        lambda triplets, sigma, generator: triplets.flip(0),
-    ]
-    assert len({code(noise=noise) for noise in noises}) == 6 and code(noise=shift(1)) == code(noise=noises[2])
+@pytest.fixture
+def experiment(tmp_path):
+    return prepare(synthetic.on_embeddings(write_embeddings(tmp_path / "own.npz"), epochs=2, method="infonce"))
 
 
-def test_code_whose_source_is_lost_is_never_taken_for_an_earlier_run(capsys):
-    first, second = (eval("lambda triplets, sigma, generator: triplets", {}) for _ in range(2))
-    assert code(noise=first) == code(noise=first) != code(noise=second)
-    assert "cannot be read" in capsys.readouterr().err
+def stop(record):
+    raise KeyboardInterrupt
 
 
-def test_a_hash_is_the_same_under_every_python(tmp_path):
-    write(tmp_path)
-    assert hash_files({"": tmp_path / "mine.py"}) == "7892a04bb759be34b73db6cd0ed31fc7"
+def test_a_changed_factory_never_shows_an_earlier_score(experiment):
+    def make(gains):
+        class Scaled(PlainNetwork):
+            def query(self, reference, text):
+                return self.image(reference) + gains[0] * self.text(text)
+
+        return Scaled
+
+    gains = [3]
+    network = make(gains)
+    first = train(experiment.replace(composer=network))
+    second = train(experiment.replace(composer=make([0])))
+    gains[0] = 0  # the same object, which now does something else
+    third = train(experiment.replace(composer=network))
+    assert first.history != second.history == third.history
+    assert first.path == second.path and not first.verdict.trust.equal(second.verdict.trust)
+    assert train(experiment.replace(composer=network), on_epoch=(epochs := []).append) and len(epochs) == 2
+
+
+@pytest.mark.parametrize("same_process", [True, False])
+def test_an_object_resumes_only_in_its_own_process(experiment, same_process):
+    with pytest.raises(KeyboardInterrupt):
+        train(experiment.replace(composer=PlainNetwork), stop)
+    if not same_process:
+        identity._objects.clear()
+    run = train(experiment.replace(composer=PlainNetwork))
+    assert run.metrics["resumed_from_epoch"] == int(same_process)
+    assert experiment.evaluate(load_run(run.path, composer=PlainNetwork).composer).score == run.metrics["score"]
+
+
+def test_a_setting_that_either_command_chose_is_refused(experiment, tmp_path):
+    usual = experiment.replace(run_dir=tmp_path / "usual")
+    chosen = experiment.replace(run_dir=tmp_path / "chosen", tau=0.1)
+    for first, second in ((usual, usual.replace(tau=0.1)), (chosen, usual.replace(run_dir=tmp_path / "chosen"))):
+        path = train(first).path
+        with pytest.raises(ConeSepError, match=r"other settings \(tau"):
+            train(second)
+        assert not (path / "superseded").exists()
+
+
+def test_a_table_keeps_its_folder_when_its_size_changes_the_defaults(tmp_path, capsys):
+    config = Config(dataset="embeddings", data_root=write_embeddings(tmp_path / "own.npz"), method="infonce")
+    for rows in (3, 384, 10**5):
+        assert default_run_dir(config.for_rows(rows)) == default_run_dir(config)
+    assert default_run_dir(config.replace(batch_size=128)) != default_run_dir(config)
+    write_embeddings(tmp_path / "own.npz", train=lambda rows: rows[:12])
+    first = train(prepare(config.replace(epochs=1)))
+    write_embeddings(tmp_path / "own.npz", train=lambda rows: rows[:40])
+    second = train(prepare(config.replace(epochs=1)))
+    assert first.path == second.path and "other defaults (batch_size" in capsys.readouterr().err

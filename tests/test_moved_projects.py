@@ -13,6 +13,7 @@ from conesep_lib.backbones.base import Backbone
 from conesep_lib.runs.folder import default_run_dir
 
 SHOP = ROOT / "tests" / "released" / "shop"  # release 28e0dde made it, in a place that is no longer there
+LATER = SHOP.with_name("0ccddc1")  # what that release made from the same table and photos
 NUMBERS = json.loads((SHOP / "numbers.json").read_text())
 BRIEF = {"epochs": 2, "batch_size": 4, "device": "cpu", "compare_with": "none"}
 TABLE = {"dataset": "table", "data_root": "table.csv", "backbone": "small", **BRIEF}
@@ -25,7 +26,8 @@ def shop(tmp_path, monkeypatch, fresh_runs):
     monkeypatch.setenv("CONESEP_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(Backbone, "load", lambda self, device: ColourEncoder())
     monkeypatch.setattr(ColourEncoder, "composer_spec", lambda self: {"kind": "aligned"})
-    monkeypatch.chdir(shutil.copytree(SHOP, tmp_path / "shop"))
+    shutil.copytree(LATER, tmp_path / "shop")
+    monkeypatch.chdir(shutil.copytree(SHOP, tmp_path / "shop", dirs_exist_ok=True))
     return tmp_path / "shop"
 
 
@@ -33,45 +35,39 @@ def loaded(**settings):
     return train(prepare(Config(**settings)), on_epoch=lambda _: pytest.fail("trained again"))
 
 
-def as_if_released(run):
-    """Under the name and with the run.json that 28e0dde would have given it here."""
-    manifest = json.loads((run.path / "run.json").read_text())
-    del manifest["version"], manifest["relative_paths"]
-    (run.path / "run.json").write_text(json.dumps(manifest))
-    return run.path.rename(run.path.with_name(run.path.name[:-8] + "0123abcd"))
+@pytest.mark.parametrize(("name", "data"), [("table", "table.csv"), ("replayed", "own.npz"), ("own", "own.npz")])
+def test_a_released_run_finds_its_data_after_a_move(shop, name, data):
+    folder, score = NUMBERS[name]
+    run = load_run(Path("runs", folder))
+    assert (run.metrics["score"], run.config.data_root) == (score, str(shop / data))
 
 
-@pytest.mark.parametrize(("name", "settings"), [("table", TABLE), ("replayed", VECTORS | {"noise": "noise.csv"})])
-def test_a_released_default_folder_is_found_and_current_after_a_move(shop, name, settings):
-    run = loaded(**settings)
-    assert [run.path.name, run.metrics["score"]] == NUMBERS[name]
-    assert run.config.data_root == str(shop / settings["data_root"])
-
-
-def test_a_released_index_follows_its_images(shop):
-    index = load_run(shop / "runs" / NUMBERS["table"][0], "cpu").open_index("photos.index")
+@pytest.mark.parametrize(("made_in", "file"), [(SHOP, "photos.index"), (LATER, "second.index")])
+def test_a_released_index_follows_its_images(shop, made_in, file):
+    numbers = json.loads((made_in / "numbers.json").read_text())
+    index = load_run(shop / "runs" / numbers["table"][0], "cpu").open_index(file)
     matches = index.search("photos/0.png", "text 1", 3)
-    assert [match.path for match in matches] == [shop / "photos" / name for name, _ in NUMBERS["matches"]]
-    assert [match.similarity for match in matches] == pytest.approx([each for _, each in NUMBERS["matches"]], abs=1e-4)
+    assert [match.path for match in matches] == [shop / "photos" / name for name, _ in numbers["matches"]]
+    assert [match.similarity for match in matches] == pytest.approx([each for _, each in numbers["matches"]], abs=1e-4)
 
 
-def test_a_released_run_of_the_users_own_code_opens_and_is_trained_again_once(capsys):
-    folder, score = NUMBERS["own"]
-    assert load_run(Path("runs", folder)).metrics["score"] == score
-    run = train(prepare(Config(**VECTORS, method="mine.py:Mine")))
-    assert run.path.name == folder and "An earlier release made it" in capsys.readouterr().err
-    assert len(list(run.path.glob("superseded/*/weights.safetensors"))) == 1
-    loaded(**VECTORS, method="mine.py:Mine")
+@pytest.mark.parametrize("named", [False, True])
+def test_the_command_of_a_released_run_works_and_the_run_still_opens(named):
+    folder, score = NUMBERS["table"]
+    folder = Path("runs", folder)
+    run = train(prepare(Config(**TABLE, run_dir=folder if named else "")))
+    earlier = next((folder / "superseded").iterdir()) if named else folder
+    assert run.finished and load_run(earlier).metrics["score"] == score
 
 
 @pytest.mark.parametrize("transfer", [shutil.move, shutil.copytree])
-@pytest.mark.parametrize("made", ["default", "named", "released"])
+@pytest.mark.parametrize("made", ["default", "named"])
 def test_a_run_and_its_index_go_with_the_project(shop, tmp_path, monkeypatch, transfer, made):
-    settings = TABLE | {"seed": 1, "run_dir": "runs/mine" if made == "named" else ""}
+    settings = TABLE | {"seed": 1, "run_dir": "runs/named" if made == "named" else ""}
     run = train(prepare(Config(**settings)))
     assert json.loads((run.path / "run.json").read_text())["version"] == __version__
     run.index("photos").save("indexes/new.index")
-    folder = as_if_released(run) if made == "released" else run.path
+    folder = run.path
     monkeypatch.chdir(tmp_path)
     there = Path(transfer(shop, tmp_path / "colleague" / "project"))
 
@@ -95,17 +91,15 @@ def test_a_run_or_an_index_that_moves_alone_still_finds_its_files(shop, tmp_path
     assert "1 of the index's 13 images are no longer there" in capsys.readouterr().err
 
 
-def test_a_run_follows_data_that_moves_alone_and_leaves_its_old_place_free(shop, tmp_path):
-    first = train(prepare(Config(**VECTORS)))
+def test_a_named_run_follows_data_that_moves_alone(tmp_path):
+    train(prepare(Config(**VECTORS, run_dir="runs/named")))
     moved = shutil.move("own.npz", tmp_path)
-    assert loaded(**VECTORS | {"data_root": moved}).config.data_root == moved
-    shutil.copy(moved, shop)
-    assert train(prepare(Config(**VECTORS))).path != first.path
-    assert loaded(**VECTORS).path != loaded(**VECTORS | {"data_root": moved}).path
+    assert loaded(**VECTORS | {"data_root": moved}, run_dir="runs/named").config.data_root == moved
 
 
 def test_another_table_never_takes_a_runs_folder(shop):
-    folder, lines = Path("runs", NUMBERS["table"][0]), Path("table.csv").read_text().splitlines()
+    folder = train(prepare(Config(**TABLE))).path
+    lines = Path("table.csv").read_text().splitlines()
     Path("other.csv").write_text("\n".join(lines[:-1]))
     assert default_run_dir(Config(**TABLE | {"data_root": "other.csv"})) != folder
     shutil.copytree("photos", "second/photos")

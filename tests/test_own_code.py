@@ -3,17 +3,16 @@
 import json
 import re
 
-import nbformat
 import pandas as pd
 import pytest
 import synthetic
 import torch
 from lesson_tools import ROOT
-from nbclient import NotebookClient
 from tiny_datasets import write_embeddings
 
 from conesep_lib import ConeSepError, Config, Method, load_run, prepare, train
-from conesep_lib.runs import train_comparison
+from conesep_lib.methods.infonce import InfoNCE
+from conesep_lib.runs import train_baselines
 
 PAGE = (ROOT / "docs" / "own-code.md").read_text(encoding="utf-8")
 METHOD, NOISE = (
@@ -23,7 +22,7 @@ METHOD, NOISE = (
 
 @pytest.fixture
 def experiment(tmp_path):
-    return prepare(synthetic.on_embeddings(write_embeddings(tmp_path / "own.npz")))
+    return prepare(synthetic.on_embeddings(write_embeddings(tmp_path / "own.npz"), method="conesep", sigma=0.2))
 
 
 @pytest.fixture
@@ -38,8 +37,8 @@ def test_the_method_in_the_docs_learns_with_its_options_and_is_compared(experime
     assert first.metrics["score"] > synthetic.LEARNED and first.config.method == "mine.py:Smoothed"
     assert first.path != second.path and second.config.options == {"smoothing": 0.5}
     assert second.history[-1]["losses"]["smoothed"] > first.history[-1]["losses"]["smoothed"]
-    assert train_comparison(other).config.method == "infonce"
-    assert train_comparison(experiment.replace(compare_with=smoothed)).path.name == "mine-Smoothed"
+    assert train_baselines(other)[0].config.method == "infonce"
+    assert train_baselines(experiment.replace(compare_with=smoothed))[0].path.name == "mine-Smoothed"
 
 
 def test_it_resumes_and_a_callback_sees_each_epoch_once(experiment, smoothed, tmp_path):
@@ -73,19 +72,46 @@ def test_its_run_opens_without_the_file_and_never_runs_what_it_names(experiment,
     assert load_run(path).history == run.history
 
 
-@pytest.mark.slow
-def test_a_method_in_a_cell_is_known_by_its_source(experiment, tmp_path):
-    start = f"from conesep_lib import *\nexperiment = prepare(Config(**{experiment.config.model_dump()}))"
-    again = "print(train(experiment.replace(method={})).path.joinpath('run.json').read_text())"
-    commented, edited = "# mine\nlogits = 3\n" + METHOD, METHOD.replace("/ self.config.tau", "/ 0.1")
-    bare = "class Bare(Smoothed):\n    prior = torch.distributions.Beta({}, 2)"  # with no function to give its cell
-    steps = [*((cell, "Smoothed") for cell in (METHOD, commented, edited)), *((bare.format(a), "Bare") for a in "229")]
-    cells = [start, *(each for cell, name in steps for each in (cell, again.format(name)))]
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
-    NotebookClient(notebook).execute(cwd=str(tmp_path))
-    printed = ["".join(o.text for o in cell.outputs if o.get("name") == "stdout") for cell in notebook.cells[2::2]]
-    started = [json.loads(text)["started"] for text in printed]
-    assert [started.index(each) for each in started] == [0, 0, 2, 3, 3, 5]
+class Counting(InfoNCE):
+    def __init__(self, *given):
+        super().__init__(*given)
+        self.steps = 0
+
+    def forward(self, composer, batch):
+        self.steps += 1
+        return {"counted": super().forward(composer, batch)["infonce"] / self.steps}
+
+
+class Queueing(InfoNCE):
+    def __init__(self, *given):
+        super().__init__(*given)
+        self.register_buffer("queue", torch.zeros(0))
+        self.register_buffer("first", None)
+
+    def forward(self, composer, batch):
+        loss = super().forward(composer, batch)["infonce"]
+        self.queue = torch.cat([self.queue, loss.detach()[None]])
+        self.first = loss.detach() if self.first is None else self.first
+        return {"relative": loss / (self.queue.mean() + self.first)}
+
+
+class Registering(InfoNCE):
+    def start_epoch(self, composer):
+        self.register_buffer("late", torch.ones(()))
+
+
+@pytest.mark.parametrize(("method", "lost"), [(Queueing, ""), (Counting, "method.steps"), (Registering, "method.late")])
+def test_a_method_resumes_exactly_or_starts_again_and_says_why(experiment, method, lost, tmp_path, capsys):
+    mine = experiment.replace(method=method, epochs=2)
+
+    def stop(record):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train(mine, stop)
+    run = train(mine)
+    assert run.history == train(mine.replace(run_dir=tmp_path / "unbroken")).history
+    assert run.metrics["resumed_from_epoch"] == (0 if lost else 1) and lost in capsys.readouterr().err
 
 
 class Unnamed(Method):

@@ -13,12 +13,9 @@ from tiny_models import write_tiny_hf_clip
 from torch import nn
 
 from benchmarks.stored_numbers import PlainNetwork
-from conesep_course.studies.ablations import NoNegativePrompt
 from conesep_lib import ConeSepError, Config, Method, Verdict, load_run, prepare, train
 from conesep_lib.methods import method_class, method_names
 from conesep_lib.methods.infonce import InfoNCE
-from conesep_lib.studies.grid import Grid
-from conesep_lib.studies.plans import Selection
 
 PAGE = (ROOT / "docs" / "own-code.md").read_text(encoding="utf-8")
 NETWORK = re.search(r"## Your own network.*?```python\n(.*?)```", PAGE, re.DOTALL)[1]
@@ -32,7 +29,7 @@ def added(tmp_path):
 
 @pytest.fixture
 def experiment(tmp_path):
-    return prepare(synthetic.on_embeddings(write_embeddings(tmp_path / "own.npz")))
+    return prepare(synthetic.on_embeddings(write_embeddings(tmp_path / "own.npz"), method="conesep", sigma=0.2))
 
 
 @pytest.mark.parametrize("method", method_names())
@@ -44,7 +41,7 @@ def test_the_network_in_the_docs_learns_under_every_method(method, added, tmp_pa
     assert trainer.judge().trust.isfinite().all()
 
 
-def test_it_resumes_opens_only_when_given_again_and_an_edit_starts_a_new_run(experiment, added, tmp_path, capsys):
+def test_it_resumes_opens_only_when_given_again_and_an_edit_starts_a_new_run(experiment, added, tmp_path):
     mine = experiment.replace(composer=added)
 
     def stop(record):
@@ -59,7 +56,7 @@ def test_it_resumes_opens_only_when_given_again_and_an_edit_starts_a_new_run(exp
     assert load_run(run.path).metrics == run.metrics
     with pytest.raises(ConeSepError, match=r"trained net.py:Added.*never run.*composer=CLASS"):
         _ = load_run(run.path).composer
-    with pytest.raises(ConeSepError, match="do not fit this network"):
+    with pytest.raises(ConeSepError, match="do not fit a newly built PlainNetwork"):
         _ = load_run(run.path, composer=PlainNetwork).composer
     with pytest.raises(ConeSepError, match="trained a built-in composer"):
         load_run(train(experiment).path, composer=added)
@@ -69,25 +66,118 @@ def test_it_resumes_opens_only_when_given_again_and_an_edit_starts_a_new_run(exp
         train(experiment.replace(composer=added))
     assert not (run.path / "superseded").exists()
     (tmp_path / "net.py").write_text(NETWORK.replace("+ self.text(text)", "+ 2 * self.text(text)"))
-    capsys.readouterr()
-    _ = load_run(run.path, composer=added).composer
-    assert "is not given as the code that trained" in capsys.readouterr().err
+    with pytest.raises(ConeSepError, match="other vectors than the network that was scored"):
+        _ = load_run(run.path, composer=added).composer
     assert train(experiment.replace(composer=added)).history != run.history and (run.path / "superseded").exists()
 
 
-def test_it_joins_the_grid_beside_the_built_in_composer(experiment, added, tmp_path):
-    base = experiment.config.replace(epochs=1, batch_size=128)
-    for config in (base, base.replace(composer=added)):
-        Grid(config, tmp_path / "grid").run(Selection("main", "infonce", 0.8, 0))
-    labels = pd.read_csv(tmp_path / "grid" / "main.csv")["label"]
-    assert labels.tolist() == [
-        "infonce",
-        "infonce, composer net.py:Added",
-    ]
-    planned = Selection("ablations").trials(base.replace(composer=added))["ablations"]
-    assert "the negative prompt" not in {trial.label for trial in planned} and planned
+def test_a_method_that_needs_prompts_is_refused(experiment, added):
     with pytest.raises(ConeSepError, match="needs a built-in composer's prompts"):
-        experiment.replace(composer=added).trainer(variant=NoNegativePrompt)
+        experiment.replace(composer=added).trainer(variant=type("Prompted", (InfoNCE,), {"needs_prompts": True}))
+
+
+class Projected(PlainNetwork):
+    """Each subclass keeps, in its own way, a matrix R by which the query is multiplied."""
+
+    def query(self, reference, text):
+        return super().query(reference, text) @ self.R
+
+
+class PlainAttribute(Projected):
+    def __init__(self, *widths):
+        super().__init__(*widths)
+        self.R = torch.randn(8, 8)
+
+
+class NotPersistent(Projected):
+    def __init__(self, *widths):
+        super().__init__(*widths)
+        self.register_buffer("R", torch.randn(8, 8), persistent=False)
+
+
+class Drifting(Projected):
+    def __init__(self, *widths):
+        super().__init__(*widths)
+        self.R = torch.eye(8)
+
+    def target(self, image):
+        if self.training:
+            self.R = self.R + 0.01
+        return super().target(image)
+
+
+class ExtraState(PlainAttribute):
+    def get_extra_state(self):
+        return {"R": self.R}
+
+
+@pytest.mark.parametrize(
+    ("network", "message", "is_seen_before_training"),
+    [
+        (PlainAttribute, "would open as another model.*leave out network.R", True),
+        (NotPersistent, "would open as another model.*leave out network.R", True),
+        (Drifting, "would open as another model.*leave out network.R", False),
+        (ExtraState, "network._extra_state is a dict.*get_extra_state", True),
+    ],
+)
+def test_what_cannot_be_restored_is_refused_by_name(network, message, is_seen_before_training, experiment, tmp_path):
+    with pytest.raises(ConeSepError, match=message):
+        train(experiment.replace(composer=network, run_dir=tmp_path / "run"), lambda _: pytest.fail("it was saved"))
+    assert (tmp_path / "run").exists() != is_seen_before_training
+
+
+class TensorState(PlainAttribute):
+    def get_extra_state(self):
+        return self.R
+
+    def set_extra_state(self, state):
+        self.R = state
+
+
+class Remembering(PlainNetwork):
+    def __init__(self, *widths):
+        super().__init__(*widths)
+        self.register_buffer("first", None)
+        self.register_buffer("means", torch.zeros(1, 8))
+        self.register_buffer("constant", torch.arange(8) / 8, persistent=False)
+
+    def target(self, image):
+        vectors = super().target(image)
+        if self.training:
+            self.first = vectors[0].detach().clone() if self.first is None else self.first
+            self.means = torch.cat([self.means, vectors.detach().mean(0, keepdim=True)])
+        return vectors - self.means.mean(0) + self.constant + (0 if self.first is None else 0.1 * self.first)
+
+
+class Stochastic(PlainNetwork):
+    def target(self, image):
+        return nn.functional.dropout(super().target(image), 0.01)
+
+
+@pytest.mark.parametrize("network", [TensorState, Remembering, Stochastic])
+def test_other_state_resumes_and_opens_as_it_was_scored(network, experiment, tmp_path):
+    mine = experiment.replace(composer=network, epochs=2)
+
+    def stop(record):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train(mine, stop)
+    run = train(mine)
+    assert run.metrics["resumed_from_epoch"] == 1
+    assert run.history == train(mine.replace(run_dir=tmp_path / "unbroken")).history
+    score = mine.evaluate(load_run(run.path, composer=network).composer).score
+    assert score == pytest.approx(run.metrics["score"], abs=5 if network is Stochastic else 0)
+
+
+def test_under_ncr_a_message_leads_to_the_two_networks(added, tmp_path):
+    config = synthetic.on_embeddings(
+        write_pair_embeddings(tmp_path / "own.npz"), composer=added, method="ncr", epochs=1
+    )
+    composer = train(prepare(config)).composer
+    with pytest.raises(ConeSepError, match=r"composer.networks\[0\].network"):
+        _ = composer.network
+    assert [type(each.network).__name__ for each in composer.networks] == ["Added", "Added"]
 
 
 class Tied(PlainNetwork):
@@ -108,9 +198,12 @@ def test_it_searches_with_tied_and_lazy_layers(tmp_path, monkeypatch):
     assert load_run(run.path, composer=Tied).search(None, "a", files, 3) == run.search(None, "a", files, 3)
 
 
-def test_gfqs_noise_images_never_enter_a_batch_norm(experiment, added):
-    trainer = experiment.replace(composer=added, warmup_epochs=0, boundary_samples=1, epochs=1).trainer().fit()
-    assert trainer.composer.network.text[0].num_batches_tracked == trainer.steps_per_epoch
+@pytest.mark.parametrize(("method", "calls"), [("conesep", 2), ("conesep_plus", 3), ("sprc", 3)])
+def test_random_features_and_stand_ins_never_enter_a_batch_norm(method, calls, experiment, added):
+    """`calls` is how often a step shows the network real references or targets."""
+    mine = experiment.replace(composer=added, method=method, warmup_epochs=0, boundary_samples=1, epochs=1)
+    trainer = mine.trainer().fit()
+    assert trainer.composer.network.image[0].num_batches_tracked == calls * trainer.steps_per_epoch
 
 
 def broken(**members):
@@ -199,15 +292,14 @@ def test_dropout_and_weight_decay_are_settings_that_leave_earlier_runs_alone(exp
 
 
 def test_fidelity_csv_says_that_a_fixed_share_is_never_clean(experiment):
-    table = pd.read_csv(train(experiment.replace(sigma=0, epochs=1)).path / "fidelity.csv")
+    table = pd.read_csv(train(experiment.replace(sigma=0, epochs=1, partition="share")).path / "fidelity.csv")
     reasons = set(table["why_not_clean"][~table["clean"]])
     assert reasons == {"omega puts 50% of every batch here, even if no row is wrong"}
     assert table["why_not_clean"][table["clean"]].isna().all()
 
 
-@pytest.mark.parametrize("method", ["conesep_plus", "infonce"])
-def test_a_concern_never_advises_the_method_in_use(method, experiment):
-    worse = experiment.replace(method=method, epochs=1)
+def test_a_run_that_ends_below_the_untrained_model_says_so(experiment):
+    worse = experiment.replace(method="infonce", epochs=1)
     worse.untrained = type(experiment.untrained)(101.0, {}, {})
     (concern,) = train(worse).metrics["concerns"]
-    assert re.search(r"-p method (\w+)", concern)[1] in set(method_names()) - {method}
+    assert "Training made it worse: infonce ends at" in concern and "-p method" not in concern

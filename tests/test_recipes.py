@@ -27,7 +27,9 @@ STATE, BOARD, EXPORT, USE = re.findall(r"```python\n(.*?)```", (ROOT / "docs/rec
 @pytest.fixture
 def config(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return synthetic.on_embeddings(write_embeddings(tmp_path / "own.npz"), sigma=0.4, run_dir="runs/first")
+    return synthetic.on_embeddings(
+        write_embeddings(tmp_path / "own.npz"), sigma=0.4, method="conesep", run_dir="runs/first"
+    )
 
 
 def test_a_method_with_state_finds_the_noise_and_resumes(config):

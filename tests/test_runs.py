@@ -16,7 +16,7 @@ from tiny_datasets import write_embeddings, write_pair_embeddings
 from conesep_lib import ConeSepError, Config, load_run, prepare, train
 from conesep_lib.backbones.base import Backbone
 from conesep_lib.methods import method_names
-from conesep_lib.runs import train_comparison
+from conesep_lib.runs import train_baselines
 from conesep_lib.runs.folder import default_run_dir
 
 
@@ -58,7 +58,7 @@ def test_the_folder_describes_the_last_epoch(finished, experiment):
 
 def test_a_finished_run_is_loaded(again, monkeypatch):
     before = contents(again.config.run_dir)
-    monkeypatch.setattr("conesep_lib.runs.job.train_into", lambda *_: pytest.fail("trained again"))
+    monkeypatch.setattr("conesep_lib.runs.train_into", lambda *_: pytest.fail("trained again"))
     train(again.replace(compare_with="none"))
     assert contents(again.config.run_dir) == before
 
@@ -81,7 +81,7 @@ def test_retraining_gives_the_same_numbers_and_keeps_the_earlier_run(again):
 
 def test_an_edit_to_the_maths_is_never_shown_the_old_numbers(again, monkeypatch, capsys):
     monkeypatch.setattr("conesep_lib.btu.ITERATIONS", 1)
-    monkeypatch.setattr("conesep_lib.runs.identity.hash_files", lambda files: "edited")  # test_identity.py edits files
+    monkeypatch.setattr("conesep_lib.runs.identity.SOURCE_AT_IMPORT", "edited")  # test_identity.py edits files
     old = load_run(again.config.run_dir).history
     assert train(again).history != old and "code changed" in capsys.readouterr().err
 
@@ -113,11 +113,31 @@ def test_a_folder_with_someone_elses_files_is_refused(experiment, tmp_path):
     assert contents(tmp_path) == {"metrics.json": b"mine"}
 
 
-def test_the_baseline_gets_the_same_noise_in_a_subfolder(again):
-    baseline = train_comparison(again)
-    assert (baseline.path, baseline.config.method) == (Path(again.config.run_dir, "infonce"), "infonce")
-    assert contents(baseline.path)["noise.csv"] == contents(again.config.run_dir)["noise.csv"]
-    assert train_comparison(again.replace(compare_with="none")) is None
+def test_the_baselines_get_the_same_noise_in_subfolders(tmp_path):
+    brief = prepare(synthetic.on_embeddings(write_embeddings(tmp_path / "own.npz"), sigma=0.5, epochs=1))
+    run = train(brief)
+    baselines = train_baselines(brief)
+    assert [each.path for each in baselines] == [run.path / "infonce", run.path / "infonce_early"]
+    assert [each.config.method for each in baselines] == ["infonce", "infonce_early"]
+    assert all(contents(each.path)["noise.csv"] == contents(run.path)["noise.csv"] for each in baselines)
+    assert train_baselines(brief.replace(compare_with="none")) == []
+
+
+def test_a_method_that_stops_early_resumes_with_the_epochs_that_it_first_chose(tmp_path, monkeypatch):
+    brief = prepare(synthetic.on_embeddings(write_embeddings(tmp_path / "own.npz"), method="infonce_early", epochs=6))
+    monkeypatch.setattr(type(brief), "_best_epoch", lambda *_: 3)
+    unbroken = train(brief.replace(run_dir=tmp_path / "unbroken"))
+
+    def stop(record):
+        if record["epoch"] == 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train(brief, stop)
+    monkeypatch.setattr(type(brief), "_best_epoch", lambda *_: 1)  # as another machine's rounding might
+    run = train(brief)
+    assert (run.metrics["resumed_from_epoch"], len(run.history), run.config.epochs) == (2, 3, 6)
+    assert run.history == unbroken.history
 
 
 def test_default_folders_are_shared_by_the_root_and_notebooks(tmp_path, monkeypatch):
@@ -135,7 +155,7 @@ def test_default_folders_are_shared_by_the_root_and_notebooks(tmp_path, monkeypa
 def test_the_noise_record_reaches_the_oracle_alone(method, tmp_path):
     """With a false record and the same triplets, every other method must end exactly as it did."""
     data = write_pair_embeddings if method == "ncr" else write_embeddings
-    chosen = prepare(synthetic.on_embeddings(data(tmp_path / "own.npz"), method=method, epochs=2))
+    chosen = prepare(synthetic.on_embeddings(data(tmp_path / "own.npz"), method=method, epochs=2, sigma=0.2))
 
     def outcome():
         trainer = chosen.trainer().fit()

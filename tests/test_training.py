@@ -5,9 +5,10 @@ import queue
 import pytest
 import synthetic
 import torch
+from second_device import tensors_in
 from tiny_datasets import write_embeddings
+from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.random_models import qformer_trainer
 from conesep_lib import ConeSepError, Method, btu, nbl, prepare, train
@@ -43,7 +44,7 @@ def test_gfq_keeps_the_best_matches_and_the_control_does_not():
     matching = torch.linspace(0.2, 0.6, 32)
     kept = {}
     for method in ("conesep", "conesep_random"):
-        trainer = synthetic.trainer(method=method)
+        trainer = synthetic.trainer(method=method, partition="share")
         trainer.method.generator.manual_seed(0)
         kept[method] = trainer.method.select(trainer.composer, trainer.data.batch(torch.arange(32)), matching)
     assert kept["conesep"].tolist() == [False] * 16 + [True] * 16
@@ -99,11 +100,11 @@ def test_under_bf16_the_layers_are_half_and_the_maths_is_not(monkeypatch):
     assert (layers, maths) == ({torch.bfloat16}, {(torch.float32, False)})
 
 
-class OnOneDevice(TorchDispatchMode):
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        tensors = [leaf for leaf in torch.utils._pytree.tree_leaves(args) if isinstance(leaf, torch.Tensor)]
-        assert len({tensor.device for tensor in tensors if tensor.ndim}) <= 1, f"{operation} mixes devices"
-        return operation(*args, **(kwargs or {}))
+class OnOneDevice(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        devices = {tensor.device for tensor in tensors_in(args) if tensor.ndim}
+        assert len(devices) <= 1, f"{function} mixes devices"
+        return function(*args, **(kwargs or {}))
 
 
 @pytest.mark.parametrize(

@@ -248,6 +248,20 @@ def test_a_late_parameter_is_noticed_at_an_epochs_first_step_or_its_last(appears
     assert steps[-1] == noticed
 
 
+def test_terms_may_differ_from_step_to_step_and_a_missing_one_counts_as_zero():
+    trainer = Trainer(*parts())
+    gain = trainer.composer.gain
+    steps = iter(
+        [
+            {"always": 0 * gain.sum() + 1},
+            {"always": torch.ones(())},
+            {"always": 0 * gain.sum() + 1, "once": 0 * gain.sum() + 6},
+        ]
+    )
+    trainer.method.forward = lambda *_: next(steps)
+    assert trainer.train_epoch() == {"always": 1, "once": 2}
+
+
 def test_weights_and_verdicts_of_the_wrong_length_are_named():
     trainer, whole = Trainer(*parts()), torch.ones(COUNT)
     trainer.method.start_epoch = lambda _: whole[1:]

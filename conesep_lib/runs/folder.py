@@ -28,7 +28,7 @@ FILES = (
     *("metrics.json", "weights.safetensors", "checkpoint.safetensors", "history.json", "fidelity.csv"),
     *("noise.csv", "dropped.csv", "cirr_recall.json", "cirr_recall_subset.json", "run.json"),
 )
-IN_THE_NAME = ("dataset", "method", "sigma", "seed")
+IN_THE_NAME = {"dataset", "method", "sigma", "seed"}
 
 
 @dataclass
@@ -52,10 +52,9 @@ def default_run_dir(config: Config) -> Path:
     if config.dataset in OWN_DATA and "batch_size" in config.automatic:
         settings["batch_size"] = "auto"  # it is unknown until the table is read, and changes when that is edited
     defaults = Config().identity
-    others = {
-        name: value for name, value in settings.items() if name not in IN_THE_NAME and value != defaults.get(name)
-    }
-    suffix = f"-{digest(repr(sorted(others.items())))[:8]}" if others else ""
+    others = [(name, settings[name]) for name in sorted(settings.keys() - IN_THE_NAME)]
+    others = [(name, value) for name, value in others if value != defaults.get(name)]
+    suffix = f"-{digest(repr(others))[:8]}" if others else ""
     return runs_root() / f"{config.dataset}-{folder_name(config.method)}-sigma{config.sigma}-seed{config.seed}{suffix}"
 
 

@@ -91,11 +91,8 @@ class Index:
         listed = json.dumps({places.relative(each, folder): why for each, why in self.left_out.items()})
         vectors = torch.from_numpy(self.vectors)
         tensors = {"vectors": vectors, "paths": torch.frombuffer(bytearray(paths.encode()), dtype=torch.uint8)}
-        notes = {
-            "format": FORMATS[-1],
-            "model": weights_digest(self._composer.state_dict()),
-            "checksum": digest(vectors, paths),
-        }
+        model = weights_digest(self._composer.state_dict())
+        notes = {"format": FORMATS[-1], "model": model, "checksum": digest(vectors, paths)}
         write_tensors(path, tensors, notes | {"left_out": listed, "saved_in": str(folder)})
 
 

@@ -26,8 +26,7 @@ from conesep_lib.config import Config
 from conesep_lib.errors import ConeSepError
 from conesep_lib.evaluation import detection
 from conesep_lib.experiment import Experiment, prepare
-from conesep_lib.methods import chosen_method
-from conesep_lib.runs import identity
+from conesep_lib.runs.identity import code_of
 from conesep_lib.similarity import cosines, paired_cosines
 from conesep_lib.studies.plans import Selection, Trial, all_studies, tuning_for
 from conesep_lib.studies.tables import FORMAT, add_rows, read_table
@@ -181,10 +180,6 @@ class Grid:
             return
         started = {self._pool.submit(_measure_in_worker, self.base, trial, run): run for run, trial in trials.items()}
         yield from ((started[future], future.result()) for future in as_completed(started))
-
-
-def code_of(config: Config, variant: Any = None) -> str:
-    return identity.code_of(config, composer_class({"kind": "combiner"}), variant or chosen_method(config))
 
 
 def _settings(trial: Trial) -> Row:
