@@ -83,7 +83,7 @@ def test_an_old_command_on_ones_own_data_works_although_its_defaults_have_change
 
     mended = Path("net.py").read_text().replace("self.unsaved = torch.randn(8, 8)", "self.unsaved = torch.eye(8)")
     Path("net.py").write_text(mended)
-    experiment = prepare(command.replace(composer="net.py:Net"))
+    experiment = prepare(command.replace(composer="net.py:Net"))  # naming the file again reads it again
     for run, name in zip([train(experiment), *train_baselines(experiment)], ("mine", "mine/infonce"), strict=True):
         (earlier,) = (run.path / "superseded").iterdir()
         assert (run.config.sigma, load_run(earlier).config.sigma) == (0, 0.2)

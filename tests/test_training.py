@@ -136,11 +136,11 @@ def test_the_full_size_qformer_reads_no_value_either():
 def test_running_out_of_memory_says_what_to_lower_and_other_errors_pass(tmp_path):
     class Greedy(Method):
         def forward(self, composer, batch):
-            return {"greedy": torch.empty(self.options["values"]).sum()}
+            raise torch.OutOfMemoryError if self.options["greedy"] else RuntimeError("another error")
 
-    Greedy.options = {"values": 2**50}
+    Greedy.options = {"greedy": True}
     experiment = prepare(synthetic.on_embeddings(write_embeddings(tmp_path / "own.npz"), method=Greedy))
     with pytest.raises(ConeSepError, match="ran out of memory.*-p batch_size 16"):
         train(experiment)
-    with pytest.raises(RuntimeError, match="negative dimension"):
-        train(experiment.replace(options={"values": -1}))
+    with pytest.raises(RuntimeError, match="another error"):
+        train(experiment.replace(options={"greedy": False}))

@@ -49,8 +49,8 @@ def default_run_dir(config: Config) -> Path:
     # A path inside the project counts from there, so that the project can be moved.
     inside = {name: path for name, path in paths_in(settings).items() if places.absolute(path).is_relative_to(project)}
     settings = with_paths(settings, {name: places.relative(path, project) for name, path in inside.items()})
-    if config.dataset in OWN_DATA and "batch_size" in config.automatic:
-        settings["batch_size"] = "auto"  # it is unknown until the table is read, and changes when that is edited
+    if config.dataset in OWN_DATA:  # these are unknown until the table is read, and change when it is edited
+        settings |= dict.fromkeys(config.automatic & {"batch_size", "epochs"}, "auto")
     defaults = Config().identity
     others = [(name, settings[name]) for name in sorted(settings.keys() - IN_THE_NAME)]
     others = [(name, value) for name, value in others if value != defaults.get(name)]
