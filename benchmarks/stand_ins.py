@@ -16,8 +16,7 @@ from PIL import Image
 from conesep_lib import ConeSepError, Config
 from conesep_lib._support.storage import read_json, write_json
 from conesep_lib.datasets import load_dataset
-from conesep_lib.datasets.annotations import find_folder
-from conesep_lib.datasets.fashioniq import CATEGORIES
+from conesep_lib.datasets.benchmarks import FASHIONIQ_CATEGORIES, find_folder
 
 STAND_IN_TRIPLETS = 28_000  # about as many as CIRR trains on
 SET_SIZE = 6
@@ -30,10 +29,12 @@ def write_image(path: Path) -> None:
 
 
 def write_fashioniq(out: Path) -> None:
-    lists = [out / "image_splits" / f"split.{c}.{split}.json" for c in CATEGORIES for split in ("train", "val")]
+    lists = [
+        out / "image_splits" / f"split.{c}.{split}.json" for c in FASHIONIQ_CATEGORIES for split in ("train", "val")
+    ]
     for name in {name for path in lists for name in read_json(path)}:
         write_image(out / "images" / f"{name}.jpg")
-    for category in CATEGORIES:
+    for category in FASHIONIQ_CATEGORIES:
         print(f"{category}: {len(read_json(out / 'captions' / f'cap.{category}.train.json')):,} training triplets")
     for gallery in ("original", "val"):
         print_counts(Config(dataset="fashioniq", data_root=out, gallery=gallery))

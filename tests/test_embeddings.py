@@ -8,7 +8,7 @@ from tiny_datasets import write_embeddings
 
 from conesep_lib import ConeSepError, Config, load_run, prepare, train
 from conesep_lib.backbones.base import Backbone
-from conesep_lib.datasets import embeddings
+from conesep_lib.datasets import embeddings, load_dataset
 from conesep_lib.methods import method_names
 
 
@@ -78,10 +78,6 @@ def spoiled(value):
         ({"texts": lambda rows: rows.astype(float) * -1e300}, "texts holds values beyond"),
         ({"texts": np.zeros_like}, "texts is all zeros"),
         ({"images": lambda rows: rows * 1e-25}, "images is all zeros"),
-        ({"images": np.ones_like}, "train has the same vector as reference and target"),
-        ({"train": lambda rows: rows[:, [0, 1, 0]]}, "train has the same vector as reference and target"),
-        ({"evaluation": lambda rows: rows[:, [2, 1, 2]]}, "evaluation has the same vector as reference and target"),
-        ({"evaluation": synthetic.TRAIN[:50].numpy()}, "evaluation has only rows that are also in train"),
         ({"train": lambda rows: rows.T}, r"train must have the shape \[N, 3\]"),
         ({"train": spoiled(-1)}, r"train holds -1 at \[7, 0\]"),
         ({"train": spoiled(np.nan)}, "train must hold whole numbers"),
@@ -98,12 +94,35 @@ def test_a_wrong_array_is_refused_by_name(config, arrays, message):
         prepare(config(**arrays))
 
 
-def test_a_few_zero_vectors_or_leaked_rows_are_pointed_out(config, capsys):
-    prepare(config())
-    assert "own.npz" not in capsys.readouterr().err
-    prepare(config(texts=spoiled(0), evaluation=synthetic.TRIPLETS[381:].numpy()))
-    said = capsys.readouterr().err
-    assert "1 rows of texts are all zeros, the first of them row 7" in said and "3 of 131 evaluation rows" in said
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"images": np.ones_like}, "no change to learn"),
+        ({"train": lambda rows: rows[:, [0, 1, 0]]}, "no change to learn"),
+        ({"evaluation": synthetic.TRAIN.numpy()}, "no training triplets are left"),
+        ({"evaluation": lambda rows: rows[:, [2, 1, 2]]}, "cannot tell .* their own reference"),
+        ({"texts": np.ones_like}, "cannot tell .* the same text"),
+        ({"evaluation": lambda rows: rows[:1]}, "cannot tell"),
+    ],
+)
+def test_vectors_that_would_give_a_meaningless_score_are_refused(config, arrays, message):
+    with pytest.raises(ConeSepError, match=message):
+        load_dataset(config(**arrays)).check_evaluation()
+
+
+def test_a_few_zero_vectors_are_pointed_out(config, capsys):
+    load_dataset(config())
+    assert capsys.readouterr().err == ""
+    load_dataset(config(texts=spoiled(0)))
+    assert "1 rows of texts are all zeros, the first of them row 7" in capsys.readouterr().err
+
+
+def test_scored_rows_are_never_trained_on_even_as_copies(config, capsys):
+    doubled = dict.fromkeys(["images", "texts"], lambda rows: np.concatenate([rows, rows]))
+    copies = synthetic.TRIPLETS[381:].numpy() + [1024, 512, 1024]
+    dataset = load_dataset(config(evaluation=copies, **doubled))
+    assert dataset.train.equal(synthetic.TRAIN[:381]) and len(dataset.rows) == 384 + 131
+    assert "3 training triplets are left out" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("shared_space", [False, True])

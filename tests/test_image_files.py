@@ -5,16 +5,17 @@ from random import Random
 
 import numpy as np
 import pandas as pd
+import pillow_heif
 import pytest
 from PIL import ExifTags, Image, ImageCms
 from tiny_datasets import edit_json, named, own_cache, write_image, write_shoes  # noqa: F401
 from tiny_models import CLIP_CONTEXT, write_tiny_clip
 
 from conesep_lib import ConeSepError, Config, prepare, train
-from conesep_lib.datasets import load_dataset
+from conesep_lib.datasets import files, load_dataset
 from conesep_lib.datasets.assemble import MAX_TEXT_CHARACTERS
 from conesep_lib.datasets.files import inspect_files
-from conesep_lib.datasets.pixels import MAX_PIXELS
+from conesep_lib.datasets.pixels import MAX_PIXELS, open_picture
 
 CAPTIONS = "relative_captions_shoes.json"
 SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
@@ -91,6 +92,29 @@ def test_a_file_that_was_sound_is_checked_again_once_it_changes(tmp_path, suffix
         inspect_files({"a": path}, "error")
 
 
+def test_only_an_image_that_is_new_is_decoded(tmp_path, monkeypatch):
+    paths = {name: tmp_path / f"{name}.png" for name in "abcd"}
+    for path in paths.values():
+        write_image(path)
+    inspect_files({name: paths[name] for name in "abc"}, "error")
+    decoded = []
+    monkeypatch.setattr(files, "open_picture", lambda path, size: decoded.append(path))
+    for names in ("abcd", "db"):
+        inspect_files({name: paths[name] for name in names}, "error")
+    assert decoded == [paths["d"]]
+
+
+def test_heic_is_read_without_changing_pillow(tmp_path):
+    path = tmp_path / "phone.heic"
+    pillow_heif.from_pillow(Image.new("RGB", (64, 32), RED)).save(path)
+    seen = open_picture(path, 16)
+    assert seen.size == (64, 32) and "HEIF" not in Image.OPEN
+    np.testing.assert_allclose(seen.getpixel((8, 8)), RED, atol=4)
+    path.write_bytes(path.read_bytes()[:100])
+    with pytest.raises(ConeSepError, match="truncated or damaged"):
+        inspect_files({"phone": path}, "error")
+
+
 def halves(mode, left, right):
     picture = Image.new(mode, (32, 16), right)
     picture.paste(Image.new(mode, (16, 16), left))
@@ -134,13 +158,13 @@ FORMS = {  # file name: the picture, how it is saved, and the two halves that a 
 def test_the_model_sees_what_a_person_sees(tmp_path, name):
     picture, options, left, right = FORMS[name]
     picture.save(tmp_path / name, **options)
-    files, _ = inspect_files({name: tmp_path / name}, "error")
-    seen = files.open(0, size=32)
+    images, _ = inspect_files({name: tmp_path / name}, "error")
+    seen = images.open(0, size=32)
     assert (seen.mode, seen.size) == ("RGB", (32, 16))
     np.testing.assert_allclose([seen.getpixel((4, 8)), seen.getpixel((28, 8))], [left, right], atol=4)
 
 
-@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")  # pytest undoes the library's filter
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("height", [MAX_PIXELS // 10_000 + 1, 1_000_000])
 def test_too_many_pixels_are_refused_from_the_header_alone(tmp_path, height):
     path = tmp_path / "huge.png"

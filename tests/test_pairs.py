@@ -46,6 +46,8 @@ def table(tmp_path, monkeypatch):
 
 
 ROWS = [(f"{number}.png", f"{words} {number % 15}") for number in range(20) for words in ("shade", "a square of")]
+SPLIT_HEADER = ["image", "text", "split"]
+SPLIT_ROWS = [(*row, "train" if at < 30 else "val") for at, row in enumerate(ROWS)]
 
 
 class AsGiven(torch.nn.Module):
@@ -151,6 +153,68 @@ def test_a_training_image_that_is_also_scored_is_left_out_with_a_notice(table, c
     assert "1 training pairs are left out" in capsys.readouterr().err
 
 
+def test_a_renamed_copy_of_a_scored_image_is_left_out_too(table, tmp_path):
+    (tmp_path / "copy.png").write_bytes((tmp_path / "19.png").read_bytes())
+    assert table(SPLIT_HEADER, [*SPLIT_ROWS, ("copy.png", "another", "train")]).counts["train"] == 30
+
+
+def spelt(dataset):
+    names, (queries,) = dataset.images.names, dataset.evaluation
+    parts = [[(names[i], dataset.texts[t]) for i, t, _ in rows.tolist()] for rows in (dataset.train, queries.triplets)]
+    return parts, sorted(names[image] for image in queries.gallery)
+
+
+@pytest.mark.parametrize("empty", ["", " ", None, "[]", '[""]', "[null]", "['', ' ']"])
+def test_empty_captions_are_left_out_but_keep_their_rows(empty, table, capsys):
+    emptied = {0, 1, 2, 37, 38, 39}
+    kept = [row for at, row in enumerate(SPLIT_ROWS) if at not in emptied]
+    rows = [(image, empty if at in emptied else text, split) for at, (image, text, split) in enumerate(SPLIT_ROWS)]
+    dataset = table(SPLIT_HEADER, rows)
+    assert "6 pairs are left out, since their captions are empty" in capsys.readouterr().err
+    assert spelt(dataset) == spelt(table(SPLIT_HEADER, kept))
+    assert len(dataset.rows) == len(dataset.sheet.cells) == 40  # so that a review can give them a caption
+
+
+def test_the_padding_of_lists_of_captions_is_left_out(table, capsys):
+    padded = table(SPLIT_HEADER, [(image, json.dumps([text, "", " "]), split) for image, text, split in SPLIT_ROWS])
+    assert "80 entries of its lists of captions are left out" in capsys.readouterr().err
+    assert padded.fingerprint == table(SPLIT_HEADER, SPLIT_ROWS).fingerprint and len(padded.rows) == 40
+
+
+def with_text_vectors(folder, rows, value):
+    config = vectors(folder)
+    arrays = dict(np.load(config.data_root))
+    arrays["texts"][rows] = value
+    np.savez(config.data_root, **arrays)
+    return load_dataset(config)
+
+
+def test_a_text_vector_of_zeros_is_an_empty_caption(tmp_path):
+    assert with_text_vectors(tmp_path, [0, 598, 599], 0).counts == {"train": 479, "queries": 118, "gallery": 59}
+
+
+def test_equal_text_vectors_are_one_text(tmp_path):
+    assert len(with_text_vectors(tmp_path, slice(590, 600), 1).evaluation[0].triplets[:, 1].unique()) == 111
+    with pytest.raises(ConeSepError, match="cannot tell one model from another.*the same text"):
+        with_text_vectors(tmp_path, slice(480, 600), 1).check_evaluation()
+
+
+@pytest.mark.parametrize(
+    ("scored", "problem"),
+    [
+        ([(f"{number}.png", "-1") for number in range(15, 20)], "the same text, '-1'"),
+        ([(f"{number}.png", "") for number in range(15, 20)], "none of them has a text"),
+        ([("19.png", "a"), ("19.png", "b")], "the same image"),
+        ([(image, text) for image in ("18.png", "19.png") for text in "ab"], "every image .* is a right answer"),
+    ],
+)
+def test_pairs_that_cannot_tell_models_apart_are_read_but_not_scored(scored, problem, table):
+    table(SPLIT_HEADER, SPLIT_ROWS).check_evaluation()
+    dataset = table(SPLIT_HEADER, [*SPLIT_ROWS[:30], *((*row, "test") for row in scored)])
+    with pytest.raises(ConeSepError, match=f"cannot tell one model from another.*{problem}"):
+        dataset.check_evaluation()
+
+
 def test_triplets_are_never_taken_for_pairs(table):
     triplets = [(image, text, f"{(at // 2 + 1) % 20}.png") for at, (image, text) in enumerate(ROWS)]
     assert not table(["reference", "text", "target", "image"], [(*row, row[0]) for row in triplets]).of_pairs
@@ -168,9 +232,12 @@ def test_karpathys_file_trains_on_train_and_restval_and_scores_on_test(table, tm
     config = Config(dataset="karpathy", data_root=tmp_path / "dataset_coco.json")
     (tmp_path / "dataset_coco.json").write_text(json.dumps({"images": images}))
     assert load_dataset(config).counts == {"train": 60, "queries": 20, "gallery": 4}
+    images[0]["sentences"] = images[19]["sentences"] = [{"raw": "a caption"}, {"raw": " "}, {"raw": None}]
+    (tmp_path / "dataset_coco.json").write_text(json.dumps({"images": images}))
+    assert load_dataset(config).counts == {"train": 56, "queries": 16, "gallery": 4}
     del images[3]["sentences"]
     (tmp_path / "dataset_coco.json").write_text(json.dumps({"images": images}))
-    with pytest.raises(ConeSepError, match="images.3.sentences"):
+    with pytest.raises(ConeSepError, match="images > 3 > sentences"):
         load_dataset(config)
 
 
@@ -184,7 +251,7 @@ def test_wardrobes_captions_fit_exactly_the_images_that_they_are_paired_with():
 def test_the_grid_takes_the_methods_that_suit_pairs_and_writes_the_fields_table(tmp_path):
     base = vectors(tmp_path, epochs=1, warmup_epochs=0, batch_size=128)
     planned = Selection().trials(base, False, "pairs")
-    assert list(planned) == ["main"] and {trial.label for trial in planned["main"]} == set(ON_PAIRS)
+    assert list(planned) == ["main", "choices"] and {trial.label for trial in planned["main"]} == set(ON_PAIRS)
     assert {trial.config.noise for trial in planned["main"]} == {"mixed"}
     runs = Grid(base, tmp_path / "grid").run(Selection("main", "infonce,oracle", 0.8, 0))["main"]
     write_latex(tmp_path / "main.tex", runs)

@@ -9,8 +9,7 @@ from tiny_models import write_tiny_blip2, write_tiny_clip
 
 from conesep_lib import Config, prepare, train
 from conesep_lib.datasets import load_dataset
-from conesep_lib.datasets.corruption import corrupt
-from conesep_lib.datasets.realistic import ATTRIBUTES, MISTAKES, VAGUE_TEXTS, WORD, realistic_noise
+from conesep_lib.datasets.corruption import ATTRIBUTES, MISTAKES, VAGUE_TEXTS, WORD, corrupt, realistic_noise
 from conesep_lib.datasets.wardrobe import looks
 
 

@@ -1,5 +1,6 @@
 """A user's table reads the same however it was saved, or is refused with its cause and line."""
 
+import csv
 import gzip
 import io
 import json
@@ -136,6 +137,9 @@ FORMS = {
     "packed.csv.gz": gzip.compress(CLEAN.encode()),
     "array.json": json.dumps(OBJECTS, indent=2),
     "one_line.json": json.dumps(OBJECTS),
+    "lines.json": saved("to_json", orient="records", lines=True),
+    "array.jsonl": json.dumps(OBJECTS),
+    "formatted_far_down.xlsx": workbook(lambda sheet: setattr(sheet["ZZ50000"], "number_format", "0.0")),
     "title.csv": "My shoes, by text and target\n\n" + CLEAN,
     "separator.csv": "sep=;\n" + written([HEADER, *ROWS], ";"),
     "fashioniq.csv": written([("candidate", "caption", "target_image", "split"), *ROWS]).replace(",val", ",validation"),
@@ -157,6 +161,45 @@ def test_every_form_reads_the_same(read, name):
     assert len(dataset.evaluation[0].gallery) == 3
 
 
+def test_reading_leaves_the_processs_limit_on_csv_fields_alone(read):
+    usual = csv.field_size_limit(1000)
+    try:
+        read(FORMS["long_note.csv"])
+        with pytest.raises(ConeSepError, match="no column named"):
+            read("a,b\n" * 100)
+        assert csv.field_size_limit() == 1000
+    finally:
+        csv.field_size_limit(usual)
+
+
+def test_a_scored_row_is_never_trained_on_even_as_a_copy(read, tmp_path, capsys):
+    shutil.copy(tmp_path / "img/a.png", tmp_path / "img/copy.png")
+    dataset = read(written([HEADER, *ROWS, ("img/b.png", "007", "img/copy.png", "train")]))
+    assert named(dataset, dataset.train) == [row[:3] for row in ROWS if row[3] == "train"]
+    assert len(dataset.rows) == 6 and "1 training triplets are left out" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("scored", "problem"),
+    [
+        ([(0, "x", 1), (2, "x", 3)], "the same text, 'x'"),
+        ([(0, "x", 1), (2, "y", 1)], "the same image, 'img/1.png'"),
+        ([(0, "x", 1), (1, "y", 0)], "every image that they rank is a right answer"),
+        ([(0, "x", 0), (1, "y", 1), (2, "z", 2)], "their own reference"),
+    ],
+)
+def test_triplets_that_cannot_tell_models_apart_are_read_but_not_scored(read, scored, problem):
+    rows = [(f"img/{reference}.png", text, f"img/{target}.png", "val") for reference, text, target in scored]
+    dataset = read(written([HEADER, ROWS[0], *rows]))
+    with pytest.raises(ConeSepError, match=f"cannot tell one model from another.*{problem}"):
+        dataset.check_evaluation()
+
+
+def test_a_merge_of_a_whole_sheet_costs_no_memory(read):
+    content = workbook(lambda sheet: sheet.merged_cells.add("A9:XFD1048576"))
+    assert read(content, "table.xlsx").fingerprint == read(CLEAN).fingerprint
+
+
 def test_absolute_paths_name_the_same_images(read, tmp_path):
     assert read(CLEAN.replace("img/a", f"{tmp_path}/img/a", 1)).fingerprint == read(CLEAN).fingerprint
 
@@ -171,7 +214,8 @@ def test_a_row_is_numbered_as_its_user_sees_it(read):
     first = {
         "sheet.xlsx": [4, 5],
         "columns.parquet": [1, 2],
-        "array.json": [2, 8],
+        "array.json": [1, 2],
+        "lines.jsonl": [1, 3],
         "one_line.json": [1, 2],
         "title.csv": [4, 5],
     }
@@ -264,6 +308,7 @@ REFUSED = {
     "other split": (CLEAN.replace("val", "spare"), "line 4: split is 'spare'"),
     "test and val": (CLEAN.replace("val", "test", 1), "line 6: split is 'val', and earlier rows are 'test'"),
     "no val": (CLEAN.replace("val", "train"), "no row to score on"),
+    "no change": (written([HEADER, *((r, t, r, split) for r, t, _, split in ROWS)]), "no change to learn"),
     "one row": (PLAIN, "no row to train on"),
     "missing image": (CLEAN + "img/a.png,x,img/z.png,val\n", r"img/z.png on line 7 \(missing\).*missing_images skip"),
     "empty path": (CLEAN + ",x,img/a.png,val\n", r"the reference on line 7 \(missing\)"),
@@ -284,7 +329,7 @@ def test_a_doubtful_table_is_refused_with_its_cause(read, case):
     [
         ('{"reference": "a", "text": "b", "target": "c",}', "not valid JSON"),
         ('{"reference": "a", "text": "\\ud83d", "target": "c"}', "not valid JSON"),
-        ('["a", "b", "c"]', "not a JSON object"),
+        ('"a"', "not a JSON object"),
         ('{"reference": "a", "target": "c"}', "no column named text"),
         ('{"reference": "a", "text": "b", "text": "d", "target": "c"}', "more than one column"),
     ],
@@ -329,6 +374,9 @@ REFUSED_FILES = {
     "nul.parquet": (parquet(text=lambda text: text.encode("utf-16-le")[:4]), "line 1: the text holds a NUL"),
     "first_lacks.json": (json.dumps([{"reference": "a", "target": "b"}, *OBJECTS]), "line 1: this object lacks"),
     "last_lacks.json": (json.dumps([*OBJECTS, {"reference": "a", "target": "b"}]), "line 6: this object lacks"),
+    "broken.json": (json.dumps(OBJECTS, indent=2).replace('"NA"', "NA"), "line 10: this is not valid JSON"),
+    "half_emoji.json": (json.dumps([*OBJECTS, OBJECTS[0] | {"text": "\ud83d"}]), "line 6: .*half of an escaped"),
+    "arrays.json": (json.dumps([HEADER, *ROWS]), 'line 1: this is not a JSON object.*"records"'),
     "nested.parquet": (parquet(text=lambda text: [{"raw": text}]), "line 1: the text holds nested values"),
     "damaged.parquet": (parquet(target=lambda _: {"bytes": b"x" * 9000, "path": None}), r"^.{,200}\(not an image\)"),
     "misnamed.parquet.gz": (saved("to_parquet", compression="gzip"), "Not a gzipped file.*its name fits its format"),

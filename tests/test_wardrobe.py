@@ -7,8 +7,7 @@ import torch
 from conesep_lib import Config
 from conesep_lib.datasets import load_dataset, noise_file
 from conesep_lib.datasets.corruption import BUILT_IN, corrupt, held_out_rows, hold_out, likeness, with_noise
-from conesep_lib.datasets.dye import COLOURS
-from conesep_lib.datasets.wardrobe import looks
+from conesep_lib.datasets.wardrobe import COLOURS, looks
 
 
 @pytest.fixture(scope="module")

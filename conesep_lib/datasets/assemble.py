@@ -1,17 +1,20 @@
-"""From the names that a reader parsed to a checked Dataset of indices."""
+"""From the names that a reader parsed to a checked Dataset of indices, whose scored rows are never trained on."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from conesep_lib._support.progress import notice
-from conesep_lib.datasets.base import ABSENT, Dataset, Protocol, Queries
+from conesep_lib.datasets.base import ABSENT, Dataset, Protocol, Queries, is_among
 from conesep_lib.datasets.files import inspect_files
+from conesep_lib.datasets.settings import DataSettings
 from conesep_lib.errors import ConeSepError
+
+AnyDataset = TypeVar("AnyDataset", bound=Dataset)
 
 MAX_TEXT_CHARACTERS = 10_000
 
@@ -24,8 +27,7 @@ class Row(NamedTuple):
     id: str = ""
 
 
-@dataclass(frozen=True)
-class Split:
+class Split(NamedTuple):
     rows: Sequence[Row]
     gallery: Sequence[str]
     name: str = ""
@@ -36,30 +38,35 @@ def check_text_length(text: str, where: str) -> None:
         raise ConeSepError(f"{where} has {len(text):,} characters; the limit is {MAX_TEXT_CHARACTERS:,}. Shorten it.")
 
 
+def joined(captions: Sequence[str]) -> str:
+    """Make one sentence from several, of which some may be empty."""
+    return " and ".join(filter(None, (caption.strip().strip(".?, ") for caption in captions)))
+
+
 def assemble(
-    name: str,
+    config: DataSettings,
     train: Sequence[Row],
     evaluation: Sequence[Split],
     protocol: Protocol,
-    *,
     paths: Mapping[str, Path],
-    missing_images: str,
     test: Split | None = None,
 ) -> Dataset:
     """Index the rows. `paths` gives each image's file, and only the images in use are looked at.
 
     A row whose reference or target was skipped is dropped; the others keep their order.
     """
+    name = config.dataset
     splits = [*evaluation, *([test] if test else [])]
     rows = [*train, *(row for split in splits for row in split.rows)]
     for row in rows:
         check_text_length(row.text, f"The text of {name} that begins {row.text[:30]!r}")
     used = [image for row in rows for image in (row.reference, row.target, *row.subset) if image is not None]
     used += [image for split in splits for image in split.gallery]
-    if unlisted := [image for image in used if image not in paths]:
+    unlisted = [image for image in used if image not in paths]
+    if unlisted:
         raise ConeSepError(f"The annotations of {name} use {unlisted[0]!r}, which its image lists do not name.")
 
-    images, dropped = inspect_files({image: paths[image] for image in used}, missing_images)
+    images, dropped = inspect_files({image: paths[image] for image in used}, config.missing_images)
     image_index: dict[str | None, int] = {image: index for index, image in enumerate(images.names)}
     image_index[None] = ABSENT
     text_index: dict[str, int] = {}
@@ -78,7 +85,8 @@ def assemble(
         rows = usable(split.rows)
         indexed = triplets(rows, f"{split.name} queries".strip())
         gallery = dict.fromkeys(image for image in split.gallery if image in image_index)
-        if lost := [row.target for row in rows if row.target is not None and row.target not in gallery]:
+        lost = [row.target for row in rows if row.target is not None and row.target not in gallery]
+        if lost:
             raise ConeSepError(f"{len(lost)} targets of {name} are not in its gallery, such as {lost[0]!r}.")
         subsets = [[image_index.get(image, ABSENT) for image in row.subset] for row in rows]
         return Queries(
@@ -96,6 +104,49 @@ def assemble(
         warning = f"images skipped: {len(dropped)}, so the score is not comparable with published ones"
         protocol = replace(protocol, note="; ".join(filter(None, [protocol.note, warning])))
         notice(f"{name}: {warning}.")
-    return Dataset(
-        name, images, list(text_index), indexed_train, indexed_evaluation, protocol, indexed_test, dropped=dropped
+    texts = list(text_index)
+    return kept_apart(
+        Dataset(name, images, texts, indexed_train, indexed_evaluation, protocol, indexed_test, dropped=dropped)
     )
+
+
+def kept_apart(dataset: AnyDataset) -> AnyDataset:
+    """Leave out of training whatever is scored: an equal triplet, or any pair of a scored image. Copies count too."""
+    if dataset.of_pairs:
+        dataset = _captioned_pairs(dataset)
+        seen = torch.isin(dataset.train[:, 2], dataset.evaluation[0].gallery)
+        groups = dataset.train[~seen, 2].unique(return_inverse=True)[1]
+        reason = "their images are scored on"
+    else:
+        train = dataset.by_content(dataset.train)
+        if train[:, 0].equal(train[:, 2]):
+            raise ConeSepError(
+                f"{dataset.name}: in every training row the target is the same picture as the reference, so there is "
+                "no change to learn. Check that the two columns name different images."
+            )
+        seen = is_among(train, dataset.by_content(torch.cat([queries.triplets for queries in dataset.evaluation])))
+        groups = None
+        reason = "they are also scored on"
+    if seen.all():
+        raise ConeSepError(f"{dataset.name}: no training {dataset.task} are left, since {reason}. Score on others.")
+    if seen.any():
+        notice(f"{dataset.name}: {int(seen.sum()):,} training {dataset.task} are left out, since {reason}.")
+    return replace(dataset, train=dataset.train[~seen], train_groups=groups)
+
+
+def _captioned_pairs(dataset: AnyDataset) -> AnyDataset:
+    """Count copies as one image or text, and drop empty captions, which would be one text that fits many images."""
+    empty = ~dataset.vectors.texts.any(1) if dataset.vectors else torch.tensor([not text for text in dataset.texts])
+    (queries,) = dataset.evaluation
+    rows = dataset.by_content(torch.cat([dataset.train, queries.triplets]))
+    has_caption = ~empty[rows[:, 1]]
+    is_scored = torch.arange(len(rows)) >= len(dataset.train)
+    train = rows[has_caption & ~is_scored]
+    scored = rows[has_caption & is_scored]
+    if not len(train):
+        raise ConeSepError(f"{dataset.name}: every training caption is empty. Check that the texts are the right ones.")
+    if not has_caption.all():
+        notice(f"{dataset.name}: {int((~has_caption).sum()):,} pairs are left out, since their captions are empty.")
+    gallery = dataset.images.first_copies()[queries.gallery].unique()
+    only_empty = torch.isin(gallery, rows[is_scored, 2]) & ~torch.isin(gallery, scored[:, 2])
+    return replace(dataset, train=train, evaluation=[Queries(scored, gallery[~only_empty])])

@@ -20,7 +20,7 @@ THUMBNAIL = 16  # pixels a side
 
 
 def first_equal(values: Iterable[Hashable]) -> Tensor:
-    """For each value, the place of the first that equals it."""
+    """Give each value the place of the first that equals it."""
     first: dict[Hashable, int] = {}
     return torch.tensor([first.setdefault(value, index) for index, value in enumerate(values)])
 
@@ -40,21 +40,21 @@ class Images(ABC):
 
     @abstractmethod
     def open(self, index: int, size: int | None = None) -> Image:
-        """The image in RGB. A large one may come reduced, though never below `size` pixels a side."""
+        """Return the image in RGB. A large one may come reduced, though never below `size` pixels a side."""
 
     def __len__(self) -> int:
         return len(self.names)
 
     def first_copies(self) -> Tensor:
-        """For each image, the first that has the same content: [images]."""
+        """Give each image the index of the first that has the same content: [images]."""
         return first_equal(self.digests)
 
     def subjects(self) -> Tensor:
-        """For each image, the first that is known to answer the same queries: [images]."""
+        """Give each image the index of the first that is known to answer the same queries: [images]."""
         return self.first_copies()
 
     def thumbnails(self, indices: Tensor) -> Tensor:
-        """[n] gives [n, values] uint8. Each image is read once."""
+        """Return tiny copies of the images `indices` [n], as [n, values] uint8. Each image is read once."""
         for index in set(indices.tolist()) - self._thumbnails.keys():
             self._thumbnails[index] = square_pixels(self.open(index, THUMBNAIL), THUMBNAIL)
         return torch.from_numpy(np.stack([self._thumbnails[index] for index in indices.tolist()])).flatten(1)
@@ -69,7 +69,7 @@ class Vectors(NamedTuple):
 
     images: Tensor  # [I, D]
     texts: Tensor  # [T, E]
-    noise: Tensor | None  # [K, D] of Gaussian noise images
+    noise: Tensor | None  # [K, D] of Gaussian noise images, which only conesep_release uses
     shared_space: bool
 
 
@@ -102,6 +102,8 @@ class Protocol:
 
 
 class PairProtocol(Protocol):
+    """Pairs are scored in both directions. The repr of a protocol is part of stored fingerprints."""
+
     of_pairs = True
 
     def __str__(self) -> str:
@@ -116,6 +118,11 @@ SUBSET_PROTOCOL = Protocol((1, 5, 10, 50), ("R@5", "Rsubset@1"), subset_recall_a
 
 @dataclass(frozen=True)
 class Dataset:
+    """Training rows and the queries that score a model, as indices into `images` and `texts`.
+
+    A pair is stored as the triplet (image, text, image), and no model is given its first column.
+    """
+
     name: str
     images: Images
     texts: list[str]  # no two are equal
@@ -133,6 +140,7 @@ class Dataset:
 
     @property
     def task(self) -> str:
+        """Name the rows in a word, for messages and stored files."""
         return "pairs" if self.of_pairs else "triplets"
 
     @property
@@ -146,7 +154,8 @@ class Dataset:
     @property
     def fingerprint(self) -> str:
         rankings = [*self.evaluation, *([self.test] if self.test else [])]
-        tensors = [t for q in rankings for t in (q.triplets, q.gallery, q.subsets) if t is not None]
+        parts = [part for queries in rankings for part in (queries.triplets, queries.gallery, queries.subsets)]
+        tensors = [part for part in parts if part is not None]
         return digest(*self.images.digests, *self.texts, self.train, *tensors, repr(self.protocol))
 
     def by_content(self, triplets: Tensor) -> Tensor:
@@ -174,6 +183,8 @@ class Dataset:
                 problem = f"they all have the same text, {self.texts[int(rows[0, 1])][:40]!r}"
             elif targets == 1:
                 problem = f"they all ask for the same image, {self.images.names[int(rows[0, 2])]!r}"
+            elif not self.of_pairs and rows[:, 0].equal(rows[:, 2]):
+                problem = "they all ask for their own reference"
             elif all_are_right:
                 problem = "every image that they rank is a right answer"
             else:
@@ -186,12 +197,15 @@ class Dataset:
 
 @dataclass(frozen=True, kw_only=True)
 class RowDataset(Dataset):
-    """A user's own data, which remembers its rows in the order that they came in. It can be audited."""
+    """A user's own data, which remembers its rows in the order that they came in. It can be audited.
+
+    `rows` also has those that are neither trained on nor scored, such as pairs with an empty caption.
+    """
 
     rows: Tensor  # [R, 3] the triplet of each row, with ABSENT for an image that was skipped
     held_out: Tensor  # [R] bool
 
     @property
     def usable(self) -> Tensor:
-        """Which rows have both their images: [R] bool."""
+        """Tell which rows have both their images: [R] bool."""
         return (self.rows[:, [0, 2]] != ABSENT).all(1)

@@ -1,9 +1,14 @@
-"""Apply noise to a dataset, and set aside training data for tuning."""
+"""Apply noise to a dataset, and set aside training data for tuning.
+
+The noises that look at images or texts are here too. They use no backbone, so a seed gives the same noise with all.
+"""
 
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from random import Random
 from typing import Any
 
 import torch
@@ -11,30 +16,35 @@ from torch import Generator, Tensor
 
 from conesep_lib._support.digests import derived_seed
 from conesep_lib.datasets import noise_file
-from conesep_lib.datasets.base import PAIR_PROTOCOL, RECALL_PROTOCOL, Dataset, Images, Queries
-from conesep_lib.datasets.pairs import is_among, with_images
-from conesep_lib.datasets.realistic import realistic_noise
+from conesep_lib.datasets.base import PAIR_PROTOCOL, RECALL_PROTOCOL, Dataset, Images, Queries, is_among
 from conesep_lib.errors import ConeSepError
-from conesep_lib.noise import NoiseRecord, hard_noise, mixed_noise, pair_noise, record_of
+from conesep_lib.noise import ALL_KINDS, NoiseRecord, hard_noise, mixed_noise, noisy_count, pair_noise, record_of
 
 Noise = Callable[..., Any]  # (triplets, sigma, generator), and `images` or `texts` if it asks for them
 
-
-def likeness(images: Images, triplets: Tensor) -> Tensor:
-    """How alike each reference and target look, [N]: minus the mean squared difference of their thumbnails.
-
-    No backbone is involved, so hard noise is the same under all of them.
-    """
-    used, pairs = triplets[:, [0, 2]].unique(return_inverse=True)
-    first, second = images.thumbnails(used)[pairs].unbind(1)
-    return -(first.int() - second.int()).square_().sum(1).double() / (first.shape[1] * 255**2)
-
-
-def _hard(triplets: Tensor, sigma: float, generator: Generator, images: Images) -> tuple[Tensor, NoiseRecord]:
-    return hard_noise(triplets, sigma, likeness(images, triplets), generator)
-
-
-BUILT_IN: dict[str, Noise] = {"mixed": mixed_noise, "hard": _hard, "realistic": realistic_noise}
+MISTAKES = ("wrong_word", "reversed", "near_target", "vague_text")
+ATTRIBUTES = [  # a word is mistaken for another of its line
+    line.split()
+    for line in (
+        "black white grey brown beige tan red pink orange yellow green teal blue navy purple gold silver",
+        "stripes dots checks flowers sequins studs",
+        "striped dotted checked floral plain",
+        "leather suede canvas rubber satin velvet denim cotton wool silk fur",
+        "laces straps buckles zippers buttons bows",
+        "lace strap buckle zipper button bow",
+        "shirt pullover coat dress skirt trousers jacket",
+        "sandal sneaker boot pump clog",
+        "sandals sneakers boots pumps clogs flats",
+        *("more less", "higher lower", "high low", "longer shorter", "long short", "darker lighter", "dark light"),
+        *("thicker thinner", "thick thin", "wider narrower", "larger smaller", "open closed", "shiny matte"),
+        *("pointed rounded", "pointy round", "tighter looser", "horizontal vertical", "horizontally vertically"),
+    )
+]
+VAGUE_TEXTS = (
+    *("is different", "looks nicer", "is another one", "is not the same", "has a different look", "is similar"),
+    *("I like this one better", "is a bit different", "see the picture", "is the other one", "is better", "n/a"),
+)
+WORD = re.compile(r"\w+")
 
 
 def with_noise(
@@ -63,7 +73,7 @@ def with_noise(
 
 
 def corrupt(dataset: Dataset, noise: Noise, sigma: float, seed: int) -> tuple[Dataset, Tensor, NoiseRecord]:
-    """The dataset with any texts that the noise wrote, its noisy training triplets [N, 3], and the record."""
+    """Return the dataset with any texts that the noise wrote, its noisy training triplets [N, 3], and the record."""
     if dataset.of_pairs and noise in (_hard, realistic_noise):
         raise ConeSepError("noise: hard and realistic need a reference image, and pairs have none. Use mixed.")
     noise = pair_noise if dataset.of_pairs and noise is mixed_noise else noise
@@ -72,9 +82,11 @@ def corrupt(dataset: Dataset, noise: Noise, sigma: float, seed: int) -> tuple[Da
     def plain(rows: Tensor) -> Tensor:
         return torch.stack([original[rows[:, 0]], rows[:, 1], original[rows[:, 2]]], dim=1)
 
-    clean, texts = plain(dataset.train), list(dataset.texts)
+    clean = plain(dataset.train)
+    texts = list(dataset.texts)
     generator = torch.Generator().manual_seed(derived_seed("noise", seed))
-    signature, offered = inspect.signature(noise), {"images": dataset.images, "texts": texts}
+    signature = inspect.signature(noise)
+    offered = {"images": dataset.images, "texts": texts}
     asked = {name: value for name, value in offered.items() if name in signature.parameters}
     try:
         signature.bind(clean, sigma, generator, **asked)
@@ -130,7 +142,7 @@ def scored_on(dataset: Dataset, triplets: Tensor) -> Dataset:
 
 def _really_wrong_pairs(clean: Tensor, noisy: Tensor, record: Any) -> tuple[Tensor, Any]:
     """A pair that was given another of its image's own captions is put back as it was."""
-    noisy = with_images(noisy, noisy[:, 2])
+    noisy = noisy[:, [2, 1, 2]]
     right = is_among(noisy, clean)
     if isinstance(record, NoiseRecord):
         record = NoiseRecord(record.kind * ~right, torch.where(right, torch.arange(len(clean)), record.donor))
@@ -141,6 +153,92 @@ def _checked(noisy: Any, count: int, limits: Tensor) -> Tensor:
     if getattr(noisy, "shape", None) != (count, 3) or torch.as_tensor(noisy).is_floating_point():
         raise ConeSepError(f"noise: the function must return all the triplets, as whole numbers of shape [{count}, 3].")
     noisy = torch.as_tensor(noisy).long()
-    if len(outside := ((noisy < 0) | (noisy >= limits)).any(1).nonzero()):
+    outside = ((noisy < 0) | (noisy >= limits)).any(1).nonzero()
+    if len(outside):
         raise ConeSepError(f"noise: triplet {int(outside[0])} came back with an image or a text that does not exist.")
     return noisy
+
+
+def likeness(images: Images, triplets: Tensor) -> Tensor:
+    """Measure how alike each reference and target look, [N]: minus the mean squared difference of thumbnails."""
+    used, pairs = triplets[:, [0, 2]].unique(return_inverse=True)
+    first, second = images.thumbnails(used)[pairs].unbind(1)
+    return -(first.int() - second.int()).square_().sum(1).double() / (first.shape[1] * 255**2)
+
+
+def _hard(triplets: Tensor, sigma: float, generator: Generator, images: Images) -> tuple[Tensor, NoiseRecord]:
+    return hard_noise(triplets, sigma, likeness(images, triplets), generator)
+
+
+def realistic_noise(
+    triplets: Tensor, sigma: float, generator: Generator, images: Images, texts: list[str]
+) -> tuple[Tensor, NoiseRecord]:
+    """Make the mistakes of annotators and captioning models, which leave most of a triplet right.
+
+    Each of MISTAKES goes to a quarter of ⌊σN⌋ triplets [N, 3]. Texts that are new are appended to `texts`.
+    """
+    random = Random(int(torch.randint(2**62, (), generator=generator)))
+    own_texts = [texts[text] for text in triplets[:, 1].tolist()]
+    confusions = _confusions(own_texts)
+    order = random.sample(range(len(triplets)), len(triplets))
+    counts = [len(part) for part in torch.arange(noisy_count(sigma, len(triplets))).tensor_split(len(MISTAKES))]
+    with_attribute_first = sorted(order, key=lambda row: confusions.keys().isdisjoint(_words(own_texts[row])))
+    misworded = with_attribute_first[: counts[0]]
+    others = sorted(set(order) - set(misworded))
+    turned, near, vague = torch.tensor(random.sample(others, sum(counts[1:])), dtype=torch.long).split(counts[1:])
+
+    noisy = triplets.clone()
+    index = {text: number for number, text in enumerate(texts)}
+    written = {row: _with_wrong_word(own_texts[row], confusions, random.choice(own_texts), random) for row in misworded}
+    for row, text in (written | {row: random.choice(VAGUE_TEXTS) for row in vague.tolist()}).items():
+        noisy[row, 1] = index.setdefault(text, len(index))
+    texts[:] = index
+    noisy[turned] = triplets[turned].flip(1)
+    noisy[near, 2] = _near_neighbours(images, triplets[near], triplets[:, [0, 2]].unique())
+
+    kind = torch.zeros(len(triplets), dtype=torch.long)
+    for name, rows in zip(MISTAKES, (torch.tensor(misworded, dtype=torch.long), turned, near, vague), strict=True):
+        kind[rows] = ALL_KINDS.index(name)
+    return noisy, NoiseRecord(kind * (noisy != triplets).any(1), torch.arange(len(triplets)))
+
+
+def _words(text: str) -> list[str]:
+    return WORD.findall(text.lower())
+
+
+def _confusions(texts: list[str]) -> dict[str, list[str]]:
+    """List what each attribute may be mistaken for. A word that the dataset never uses would give it away."""
+    used = {word for text in texts for word in _words(text)}
+    lines = ([word for word in line if word in used] for line in ATTRIBUTES)
+    return {word: [other for other in line if other != word] for line in lines if len(line) > 1 for word in line}
+
+
+def _with_wrong_word(text: str, confusions: dict[str, list[str]], other_text: str, random: Random) -> str:
+    """A text with no known attribute, as in another language, has its longest word replaced by `other_text`'s."""
+    found = list(WORD.finditer(text))
+    attributes = [match for match in found if match[0].lower() in confusions]
+    if attributes:
+        match = random.choice(attributes)
+        wrong = random.choice(confusions[match[0].lower()])
+    elif found:
+        match = max(found, key=lambda each: len(each[0]))
+        wrong = max(WORD.findall(other_text), key=len, default=match[0])
+    else:
+        return text
+    return text[: match.start()] + wrong + text[match.end() :]
+
+
+def _near_neighbours(images: Images, triplets: Tensor, pool: Tensor) -> Tensor:
+    """Find the image of `pool` that looks most like each target, and shows neither it nor the reference: [n]."""
+    subjects = images.subjects()
+    thumbnails = images.thumbnails(pool).double()  # whole numbers, so that every processor finds the same distances
+    found = []
+    for reference, _, target in (rows.T for rows in triplets.split(256)):
+        wanted = thumbnails[torch.searchsorted(pool, target.contiguous())]
+        distances = thumbnails.square().sum(1) - 2 * wanted @ thumbnails.T  # [n, pool]
+        same = (subjects[pool] == subjects[target, None]) | (subjects[pool] == subjects[reference, None])  # [n, pool]
+        found.append(torch.where(same.all(1), target, pool[distances.masked_fill(same, torch.inf).argmin(1)]))
+    return torch.cat(found)
+
+
+BUILT_IN: dict[str, Noise] = {"mixed": mixed_noise, "hard": _hard, "realistic": realistic_noise}

@@ -3,7 +3,7 @@
 docs/datasets.md lists the file's arrays.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from zipfile import ZipFile, is_zipfile
 
@@ -14,12 +14,13 @@ from torch import Tensor
 
 from conesep_lib._support.digests import digest
 from conesep_lib._support.progress import notice
+from conesep_lib.datasets.assemble import kept_apart
 from conesep_lib.datasets.base import PAIR_PROTOCOL, RECALL_PROTOCOL, Images, Queries, RowDataset, Vectors, first_equal
-from conesep_lib.datasets.pairs import as_pairs
 from conesep_lib.datasets.settings import DataSettings
 from conesep_lib.errors import ConeSepError
 
-REQUIRED, OPTIONAL = ("images", "texts", "train", "evaluation"), ("gallery", "noise", "shared_space")
+REQUIRED = ("images", "texts", "train", "evaluation")
+OPTIONAL = ("gallery", "noise", "shared_space")
 MAX_BYTES = 8_000_000_000  # unpacked
 LARGEST = 1e12  # sums of squares of larger values overflow float32, and those of values below 1 / LARGEST vanish
 
@@ -40,9 +41,11 @@ class _ImageVectors(Images):
 
 
 def read(config: DataSettings) -> RowDataset:
+    """Read the .npz file that `data_root` names. It holds pairs if `train` has two columns."""
     path = Path(config.data_root)
     arrays = _arrays(path)
-    images, texts = (_vectors(path, name, arrays[name]) for name in ("images", "texts"))
+    images = _vectors(path, "images", arrays["images"])
+    texts = _vectors(path, "texts", arrays["texts"])
     noise = _vectors(path, "noise", arrays["noise"]) if "noise" in arrays else None
     shared = arrays.get("shared_space", np.array(False))
     if shared.size != 1 or shared.dtype.kind not in "biu":
@@ -52,48 +55,50 @@ def read(config: DataSettings) -> RowDataset:
             raise _fault(path, name, f"must share the images' width of {images.shape[1]}, and has {rows.shape[1]}")
 
     of_pairs = arrays["train"].shape[1:] == (2,)
-    limits = [len(images), len(texts), len(images)][: 2 if of_pairs else 3]
-    columns = [0, 1, 0 if of_pairs else 2]
-    train, evaluation = (_indices(path, name, arrays[name], limits)[:, columns] for name in ("train", "evaluation"))
+    limits = [len(images), len(texts)] if of_pairs else [len(images), len(texts), len(images)]
+    columns = [0, 1, 0] if of_pairs else [0, 1, 2]
+    train = _indices(path, "train", arrays["train"], limits)[:, columns]
+    evaluation = _indices(path, "evaluation", arrays["evaluation"], limits)[:, columns]
     gallery = evaluation[:, [0, 2]].unique()
     if "gallery" in arrays:
         gallery = _indices(path, "gallery", arrays["gallery"], limits[:1])
         if len(gallery.unique()) < len(gallery):
             raise _fault(path, "gallery", "names an image twice")
-        if len(lost := evaluation[~torch.isin(evaluation[:, 2], gallery), 2]):
+        lost = evaluation[~torch.isin(evaluation[:, 2], gallery), 2]
+        if len(lost):
             raise _fault(path, "gallery", f"lacks {len(lost)} targets of evaluation, such as image {int(lost[0])}")
 
-    digests, first_text = [digest(row) for row in images], first_equal([digest(row) for row in texts])
+    first_text = first_equal(map(digest, texts))
+    train[:, 1] = first_text[train[:, 1]]  # swapping equal texts is not noise
     if of_pairs:
         evaluation[:, 1] = first_text[evaluation[:, 1]]  # an equal text is an equally right answer
-    else:
-        _check_triplets(path, train, evaluation, first_equal(digests), first_text)
-    train[:, 1] = first_text[train[:, 1]]  # swapping equal texts is not noise
-    dataset = _dataset(Vectors(images, texts, noise, bool(shared.item())), digests, train, Queries(evaluation, gallery))
-    return as_pairs(dataset) if of_pairs else dataset
+    vectors = Vectors(images, texts, noise, bool(shared.item()))
+    return kept_apart(_dataset(vectors, train, Queries(evaluation, gallery), of_pairs))
 
 
 def from_arrays(caller: str, arrays: dict[str, np.ndarray], shared_space: bool) -> RowDataset:
-    """Row i is `images[i]` with `texts[i]`, and with `references[i]` if there are any. No row is held out."""
+    """Make row i from `images[i]` and `texts[i]`, with `references[i]` if there are any. No row is held out."""
     path = Path(caller)
     found = {name: _vectors(path, name, array) for name, array in arrays.items()}
-    images, texts, count = found["images"], found["texts"], len(found["images"])
+    images = found["images"]
+    count = len(images)
     for name, rows in found.items():
         if len(rows) != count:
             raise _fault(path, name, f"has {len(rows):,} rows, and images has {count:,}. Give one for each image")
         if rows.shape[1] != images.shape[1] and (name == "references" or shared_space):
             raise _fault(path, name, f"must share the images' width of {images.shape[1]}, and has {rows.shape[1]}")
-    images = torch.cat([found["references"], images]) if "references" in found else images
-    digests = [digest(row) for row in images]
-    first_image, first_text = first_equal(digests), first_equal([digest(row) for row in texts])
-    rows = torch.stack([first_image[:count], first_text, first_image[-count:]], dim=1)
-    if "references" in found and rows[:, 0].equal(rows[:, 2]):
+    of_pairs = "references" not in found
+    if not of_pairs:
+        images = torch.cat([found["references"], images])
+    first_image = first_equal(map(digest, images))
+    rows = torch.stack([first_image[:count], first_equal(map(digest, found["texts"])), first_image[-count:]], dim=1)
+    if not of_pairs and rows[:, 0].equal(rows[:, 2]):
         raise _fault(path, "references", "equals images in every row. For image-text pairs, leave it out")
-    dataset = _dataset(Vectors(images, texts, None, shared_space), digests, rows, Queries(rows[:0], rows[:0, 2]))
-    return dataset if "references" in found else replace(dataset, protocol=PAIR_PROTOCOL)
+    return _dataset(Vectors(images, found["texts"], None, shared_space), rows, Queries(rows[:0], rows[:0, 2]), of_pairs)
 
 
-def _dataset(vectors: Vectors, digests: list[str], train: Tensor, queries: Queries) -> RowDataset:
+def _dataset(vectors: Vectors, train: Tensor, queries: Queries, of_pairs: bool) -> RowDataset:
+    digests = [digest(row) for row in vectors.images]
     rows = torch.cat([train, queries.triplets])
     return RowDataset(
         "embeddings",
@@ -101,7 +106,7 @@ def _dataset(vectors: Vectors, digests: list[str], train: Tensor, queries: Queri
         [f"text {row}" for row in range(len(vectors.texts))],
         train,
         [queries],
-        RECALL_PROTOCOL,
+        PAIR_PROTOCOL if of_pairs else RECALL_PROTOCOL,
         vectors=vectors,
         rows=rows,
         held_out=torch.arange(len(rows)) >= len(train),
@@ -117,9 +122,11 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
         raise ConeSepError(f"data_root: {path} is not an .npz file, or is cut short. Write it with numpy.savez.")
     with ZipFile(path) as archive:
         sizes = {entry.filename.removesuffix(".npy"): entry.file_size for entry in archive.infolist()}
-    if absent := [name for name in REQUIRED if name not in sizes]:
+    absent = [name for name in REQUIRED if name not in sizes]
+    if absent:
         raise _fault(path, absent[0], f"is missing. It holds {', '.join(sizes)}, and needs {', '.join(REQUIRED)}")
-    if unknown := sorted(sizes.keys() - {*REQUIRED, *OPTIONAL}):  # a misspelt gallery would move the score
+    unknown = sorted(sizes.keys() - {*REQUIRED, *OPTIONAL})
+    if unknown:  # a misspelt gallery would move the score
         raise _fault(path, unknown[0], f"is no array that is read. Remove it, or name it {' or '.join(OPTIONAL)}")
     if sum(sizes.values()) > MAX_BYTES:
         raise ConeSepError(f"{path.name} is over the limit of {MAX_BYTES:,} bytes, unpacked. Use fewer vectors.")
@@ -140,38 +147,25 @@ def _vectors(path: Path, name: str, array: np.ndarray) -> Tensor:
     for bad, what in ((~np.isfinite(peaks), "NaN or infinity"), (peaks > LARGEST, f"values beyond ±{LARGEST:.0e}")):
         if bad.any():
             raise _fault(path, name, f"holds {what} in {bad.sum()} rows, the first of them row {bad.argmax()}")
-    if (zero := peaks < 1 / LARGEST).all():
+    zero = peaks < 1 / LARGEST
+    if zero.all():
         raise _fault(path, name, f"is all zeros, or within ±{1 / LARGEST:.0e} of zero. Check the code that made it")
     if zero.any():
         notice(f"{path.name}: {zero.sum():,} rows of {name} are all zeros, the first of them row {zero.argmax()}.")
     return torch.from_numpy(np.ascontiguousarray(array, np.float32))
 
 
-def _check_triplets(path: Path, train: Tensor, evaluation: Tensor, first_image: Tensor, first_text: Tensor) -> None:
-    """Equal vectors count as one, whichever rows hold them."""
-    plain = {}
-    for name, rows in (("train", train), ("evaluation", evaluation)):
-        references, texts, targets = first_image[rows[:, 0]], first_text[rows[:, 1]], first_image[rows[:, 2]]
-        if references.equal(targets):
-            raise _fault(path, name, "has the same vector as reference and target in every row, so nothing changes")
-        plain[name] = list(zip(references.tolist(), texts.tolist(), targets.tolist(), strict=True))
-    if (seen := sum(map(set(plain["train"]).__contains__, plain["evaluation"]))) == len(evaluation):
-        raise _fault(path, "evaluation", "has only rows that are also in train. Hold some triplets out of training")
-    if seen:
-        notice(
-            f"{path.name}: {seen:,} of {len(evaluation):,} evaluation rows are also in train, which lifts the score."
-        )
-
-
 def _indices(path: Path, name: str, array: np.ndarray, limits: list[int]) -> Tensor:
-    """With a column for each limit, or [N] if there is only one."""
+    """Check an array of indices. It has a column for each limit, or the shape [N] if there is only one."""
     wanted = ["[N]", "[N, 2]: image, text", "[N, 3]: reference, text, target"][len(limits) - 1]
-    wanted += ", or [N, 2]: image, text" * (name == "train")
+    if name == "train":
+        wanted += ", or [N, 2]: image, text"
     if not array.size or not array.ndim or list(array.shape[1:]) != ([len(limits)] if len(limits) > 1 else []):
         raise _fault(path, name, f"must have the shape {wanted}, not {list(array.shape)}")
     if array.dtype.kind not in "fiu" or not (array == array.round()).all():
         raise _fault(path, name, "must hold whole numbers, which count rows from 0, and no NaN")
-    if len(outside := np.argwhere((array < 0) | (array >= limits))):
+    outside = np.argwhere((array < 0) | (array >= limits))
+    if len(outside):
         place = tuple(outside[0].tolist())
         limit = limits[place[1] if len(place) > 1 else 0]
         raise _fault(path, name, f"holds {array[place]} at {list(place)}, where indices run from 0 to {limit - 1}")

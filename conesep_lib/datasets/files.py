@@ -13,11 +13,10 @@ from PIL import Image, UnidentifiedImageError
 from conesep_lib._support.digests import digest, file_digest
 from conesep_lib._support.storage import cache_root, replacing
 from conesep_lib.datasets.base import Images
-from conesep_lib.datasets.pixels import MAX_PIXELS, open_picture
+from conesep_lib.datasets.pixels import MAX_PIXELS, SUFFIXES, open_picture
 from conesep_lib.errors import ConeSepError
 
 NAMES_SHOWN = 5
-SUFFIXES = set(".jpg .jpeg .jfif .png .webp .gif .bmp .tif .tiff .avif .ppm .heic .heif".split())  # noqa: SIM905
 
 
 @dataclass
@@ -31,8 +30,10 @@ class ImageFiles(Images):
 
 
 def find_images(folder: Path) -> tuple[list[Path], dict[Path, str]]:
-    """The images under a folder, linked subfolders included, and whatever else is there with why it is left out."""
-    found, left_out, seen = [], {}, {folder.resolve()}
+    """List the images under a folder and its linked subfolders, and say why each other file is left out."""
+    found = []
+    left_out = {}
+    seen = {folder.resolve()}
 
     def closed(error: OSError) -> None:
         left_out[Path(error.filename)] = f"unreadable: {error.strerror}"
@@ -55,7 +56,7 @@ def find_images(folder: Path) -> tuple[list[Path], dict[Path, str]]:
 
 
 def inspect_files(paths: Mapping[str, Path], missing_images: str) -> tuple[ImageFiles, dict[str, str]]:
-    """The sound images among name -> path, and name -> fault for the rest, which only "skip" allows."""
+    """Return the sound images among `paths`, and the fault of each other one by name. Only "skip" allows faults."""
     digests: dict[str, str] = {}
     faults: dict[str, str] = {}
     for name, path in paths.items():
@@ -88,21 +89,28 @@ def _shortened(name: str) -> str:
 
 
 def _decoding_faults(paths: Mapping[str, Path], digests: Mapping[str, str]) -> dict[str, str]:
-    """Only decoding finds a truncated file, so content that has passed once is remembered."""
-    memory = cache_root() / "sound-images" / digest(*digests.values())
-    sound = set(memory.read_bytes().split()) if memory.is_file() else set()
+    """Only decoding finds a truncated file, so content that has passed once, in any dataset, is remembered."""
+    memory = cache_root() / "sound-images"
+    sound: set[bytes] = set()
+    for listing in memory.glob("[!.]*"):  # a name that starts with a dot is still being written
+        with suppress(OSError):  # another user's, in a shared cache
+            sound.update(listing.read_bytes().split())
     unseen = [name for name in paths if digests[name].encode() not in sound]
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         found = pool.map(_decoding_fault, (paths[name] for name in unseen))
         faults = {name: fault for name, fault in zip(unseen, found, strict=True) if fault}
-    if len(unseen) > len(faults):
-        with suppress(ConeSepError), replacing(memory) as scratch:  # a read-only cache only costs time
-            scratch.write_bytes(b"\n".join(digests[name].encode() for name in paths if name not in faults))
+    passed = [digests[name].encode() for name in unseen if name not in faults]
+    if passed:
+        with (
+            suppress(ConeSepError),
+            replacing(memory / digest(*passed)) as scratch,
+        ):  # a read-only cache only costs time
+            scratch.write_bytes(b"\n".join(passed))
     return faults
 
 
 def read_picture(path: Path, size: int | None) -> Image.Image:
-    """One image, with no check beforehand and nothing remembered."""
+    """Read one image, with no check beforehand and nothing remembered."""
     try:
         return open_picture(path, size)
     except Exception:  # its own check names the fault

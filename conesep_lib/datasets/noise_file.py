@@ -15,7 +15,7 @@ PARTS = list(KINDS[1:])
 
 
 def write(path: Path, record: NoiseRecord, triplets: Tensor, new_texts: dict[int, str]) -> None:
-    """A text that the noise wrote is stored as a JSON string, which no spreadsheet runs or alters."""
+    """Write the file. A text that the noise wrote is stored as a JSON string, which no spreadsheet runs or alters."""
     kinds = [ALL_KINDS[kind] for kind in record.kind.tolist()]
     table = pd.DataFrame({"triplet": range(len(kinds)), "kind": kinds, "donor": record.donor.tolist()})
     table[PARTS] = triplets.numpy()
@@ -28,13 +28,14 @@ def read_record(path: Path, count: int | None = None) -> NoiseRecord:
 
 
 def replay(path: Path, triplets: Tensor, texts: list[str]) -> tuple[Tensor, NoiseRecord]:
-    """The noise of `path`, on the clean triplets [N, 3] that it was drawn for. Its new texts join `texts`."""
+    """Apply the noise of `path` to the clean triplets [N, 3] that it was drawn for. Its new texts join `texts`."""
     table = read_by_triplet(path, ["donor"], len(triplets))
     record = _record(path, table)
     changed = record.kind[:, None] == torch.arange(1, 4)  # [N, 3], for the kinds that name a part
     if "new_text" in table:
         table = read_by_triplet(path, PARTS)
-        noisy, index = torch.tensor(table[PARTS].to_numpy()).long(), {text: at for at, text in enumerate(texts)}
+        noisy = torch.tensor(table[PARTS].to_numpy()).long()
+        index = {text: at for at, text in enumerate(texts)}
         for row, text in table["new_text"].dropna().items():
             try:
                 noisy[row, 1] = index.setdefault(str(json.loads(text)), len(index))
@@ -50,10 +51,7 @@ def replay(path: Path, triplets: Tensor, texts: list[str]) -> tuple[Tensor, Nois
 
 
 def _record(path: Path, table: pd.DataFrame) -> NoiseRecord:
-    if (
-        "kind" not in table
-        or not table["kind"].isin(ALL_KINDS).all()
-        or not table["donor"].isin(table["triplet"]).all()
-    ):
+    knows_kinds = "kind" in table and table["kind"].isin(ALL_KINDS).all()
+    if not (knows_kinds and table["donor"].isin(table["triplet"]).all()):
         raise ConeSepError(f"{path} is no noise record: each triplet needs a known kind and a donor. Restore the file.")
     return NoiseRecord(torch.tensor(table["kind"].map(ALL_KINDS.index).tolist()), torch.tensor(table["donor"].tolist()))

@@ -1,51 +1,62 @@
 """From an image file to the square of RGB pixels that a person would see."""
 
 import io
-import warnings
-from functools import cache
 from pathlib import Path
+from typing import IO
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 MAX_PIXELS = 160_000_000
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "HEIF")
-
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit
+FORMATS = {  # by Pillow's name. A file's content decides its format, and its ending only says that it is an image.
+    "JPEG": (".jpg", ".jpeg", ".jfif"),
+    "PNG": (".png",),
+    "WEBP": (".webp",),
+    "GIF": (".gif",),
+    "BMP": (".bmp",),
+    "TIFF": (".tif", ".tiff"),
+    "AVIF": (".avif",),
+    "PPM": (".ppm",),
+    "HEIF": (".heic", ".heif"),
+}
+SUFFIXES = {suffix for suffixes in FORMATS.values() for suffix in suffixes}
 
 
 def open_picture(path: Path, size: int | None = None) -> Image.Image:
-    """Upright, in RGB and on white. With `size`, a large JPEG is decoded at a fraction of its cost."""
-    with Image.open(path, formats=_formats()) as file:
-        if file.width * file.height > MAX_PIXELS:
+    """Read an image as `as_seen` gives it. With `size`, a large JPEG is decoded at a fraction of its cost."""
+    with path.open("rb") as file, _identified(file) as picture:
+        if picture.width * picture.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         if size:
-            scale = size / max(file.size)
-            file.draft(None, (max(1, int(file.width * scale)), max(1, int(file.height * scale))))
-        return as_seen(file)
+            scale = size / max(picture.size)
+            picture.draft(None, (max(1, int(picture.width * scale)), max(1, int(picture.height * scale))))
+        return as_seen(picture)
 
 
 def usual_suffix(content: bytes) -> str:
-    """For an image that comes without a name, such as ".png"."""
+    """Find an ending, such as ".png", for an image that comes without a name."""
     try:
-        return f".{Image.open(io.BytesIO(content), formats=_formats()).format}".lower()
+        return f".{_identified(io.BytesIO(content)).format}".lower()
     except Exception:  # the check of the images names the fault
         return ""
 
 
-@cache
-def _formats() -> tuple[str, ...]:
-    from pillow_heif import register_heif_opener  # here, so that training on embeddings does without it
+def _identified(file: IO[bytes]) -> Image.Image:
+    """HEIF is opened by its own class, since registering it would change Pillow for the whole process."""
+    try:
+        return Image.open(file, formats=[name for name in FORMATS if name != "HEIF"])
+    except UnidentifiedImageError:
+        import pillow_heif
 
-    register_heif_opener()
-    return FORMATS
+        file.seek(0)
+        if not pillow_heif.is_supported(file):
+            raise
+        return pillow_heif.HeifImageFile(file)
 
 
 def as_seen(picture: Image.Image) -> Image.Image:
-    return _as_rgb(ImageOps.exif_transpose(picture))
-
-
-def _as_rgb(picture: Image.Image) -> Image.Image:
+    """Return the picture upright, in RGB and on white."""
+    picture = ImageOps.exif_transpose(picture)
     if picture.mode == "F":
         raise ValueError("floating-point pixels have no fixed white; save it with 8 or 16 bits")
     if picture.mode.startswith("I"):  # 16 or 32 bits of grey, which Pillow would clip to white
@@ -54,8 +65,9 @@ def _as_rgb(picture: Image.Image) -> Image.Image:
             raise ValueError("32-bit pixels have no fixed white; save it with 8 or 16 bits")
         in_bytes = picture.mode == "I" and grey.max() < 256  # 32 bits, of which 8 are used
         picture = Image.fromarray((grey if in_bytes else grey >> 8).astype(np.uint8))
-    if picture.mode == "CMYK" and (embedded := picture.info.get("icc_profile")):
-        profile, srgb = ImageCms.ImageCmsProfile(io.BytesIO(embedded)), ImageCms.createProfile("sRGB")
+    if picture.mode == "CMYK" and picture.info.get("icc_profile"):
+        profile = ImageCms.ImageCmsProfile(io.BytesIO(picture.info["icc_profile"]))
+        srgb = ImageCms.createProfile("sRGB")
         if profile.profile.xcolor_space == "CMYK":  # some programs leave the profile of the RGB original
             picture = ImageCms.profileToProfile(picture, profile, srgb, outputMode="RGB") or picture
     if picture.has_transparency_data:

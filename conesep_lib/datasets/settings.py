@@ -56,5 +56,5 @@ class DataSettings(BaseModel):
     @field_validator("data_root")
     @classmethod
     def _absolute(cls, path: str) -> str:
-        """So that a run folder can be resumed from any working directory."""
+        """An absolute path lets a run folder be resumed from any working directory."""
         return str(Path(path).expanduser().absolute()) if path else ""

@@ -7,8 +7,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from conesep_lib._support.csv_files import as_written
-from conesep_lib.datasets.cells import Unusable
-from conesep_lib.datasets.formats import HEADER_WITHIN, fault, stream_records
+from conesep_lib.datasets.formats import HEADER_WITHIN, Unusable, fault, stream_records
 from conesep_lib.errors import ConeSepError
 
 USUAL_NAMES = {  # in lower case, and without spaces or signs. The first of each wins over the rest.
@@ -39,7 +38,7 @@ class Sheet:
         return "reference" not in self.places
 
     def column(self, name: str) -> list[str]:
-        """The cells of one of `places` without the spaces around them; none if it is absent."""
+        """Return the cells of one of `places`, without the spaces around them. An absent column has none."""
         return [self.cell(row, name) for row in range(len(self.cells))] if name in self.places else []
 
     def cell(self, row: int, name: str) -> str:
@@ -47,7 +46,7 @@ class Sheet:
 
 
 def read_sheet(path: Path, encoding: str = "utf-8", columns: Sequence[str] = ()) -> Sheet:
-    """`columns` names those of the reference, text and target, or of the image and text, if they are unusual."""
+    """Read a table. `columns` names its reference, text and target, or its image and text, if they are unusual."""
     layouts = [{part: usual.split() for part, usual in each.items()} for each in (USUAL_NAMES, USUAL_PAIR_NAMES)]
     if columns:
         parts = USUAL_PAIR_NAMES if len(columns) == 2 else USUAL_NAMES
@@ -57,7 +56,8 @@ def read_sheet(path: Path, encoding: str = "utf-8", columns: Sequence[str] = ())
         return max(_found(cells, names) for names in layouts)
 
     records = ((line, cells) for line, cells in stream_records(path, encoding, fit) if any(map(str.strip, cells)))
-    if not (top := list(islice(records, HEADER_WITHIN))):
+    top = list(islice(records, HEADER_WITHIN))
+    if not top:
         raise ConeSepError(f"{path.name} has no rows. It needs a header, and a row for each triplet or pair.")
     at = max(range(len(top)), key=lambda row: (fit(top[row][1]), -row))
     line, header = top[at]
@@ -66,7 +66,8 @@ def read_sheet(path: Path, encoding: str = "utf-8", columns: Sequence[str] = ())
     for line, cells in chain(top[at + 1 :], records):
         cells = _fitted(path.name, line, cells, len(header), sheet.places)
         for part, place in sheet.places.items():
-            if isinstance(cell := cells[place], Unusable):
+            cell = cells[place]
+            if isinstance(cell, Unusable):
                 raise fault(path.name, line, f"the {part} {cell.problem}")
         if any(cell.strip() and not isinstance(cell, Unusable) for cell in cells):  # not just a formula, filled down
             sheet.lines.append(line)
@@ -77,7 +78,7 @@ def read_sheet(path: Path, encoding: str = "utf-8", columns: Sequence[str] = ())
 
 
 def our_column(header: Sequence[str], name: str) -> int | None:
-    """The place of one of the columns that an audit adds. Those of the latest audit come last."""
+    """Find one of the columns that an audit adds. Those of the latest audit come last."""
     return max((at for at, column in enumerate(header) if column.replace(OUR_PREFIX, "") == name), default=None)
 
 
@@ -107,8 +108,9 @@ def _places(name: str, line: int, header: list[str], names: dict[str, list[str]]
                 f"The header must lie in the first {HEADER_WITHIN} rows, separated by commas, semicolons or tabs. If "
                 f"its columns have other names, give them: {NAME_THEM}"
             )
-            or_pairs = " Pairs need no reference, but do need a column image and a column text." * (part == "reference")
-            raise fault(name, line, f"there is no column named {known[0]} among {shown}.{or_pairs} {remedy}")
+            if part == "reference":
+                remedy = f"Pairs need no reference, but do need a column image and a column text. {remedy}"
+            raise fault(name, line, f"there is no column named {known[0]} among {shown}. {remedy}")
     return places
 
 

@@ -13,7 +13,7 @@ from conesep_lib.audit import Audit, Review
 from conesep_lib.config import Config
 from conesep_lib.datasets import load_dataset
 from conesep_lib.datasets.base import Images
-from conesep_lib.datasets.realistic import realistic_noise
+from conesep_lib.datasets.corruption import realistic_noise
 from conesep_lib.evaluation import auroc
 from conesep_lib.noise import ALL_KINDS, mixed_noise
 
