@@ -1,5 +1,7 @@
 """A user's own vectors."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import synthetic
@@ -30,13 +32,13 @@ def test_every_method_learns(config, method, shared_space):
     assert experiment.evaluate(trainer.composer).score > synthetic.LEARNED and trainer.judge().trust.isfinite().all()
 
 
-def test_without_noise_images_the_run_says_and_records_that_it_is_empirical(config, capsys):
-    assert train(prepare(config())).config.sampler == "empirical"
-    assert "uses the empirical sampler" in capsys.readouterr().err
-    with_noise = prepare(config(noise=np.ones((4, synthetic.WIDTH))))
-    assert with_noise.config.sampler == "gaussian" and "empirical" not in capsys.readouterr().err
-    with pytest.raises(ConeSepError, match="no laplace noise images"):
-        with_noise.replace(sampler="laplace")
+@pytest.mark.parametrize(("method", "heeds_them"), [("conesep", False), ("conesep_release", True)])
+def test_only_conesep_release_uses_the_vectors_of_noise_images(config, method, heeds_them):
+    without, given = (
+        prepare(config({"method": method}, noise=noise)).trainer().judge().fidelity
+        for noise in (None, np.ones((4, synthetic.WIDTH)))
+    )
+    assert without.isfinite().all() and without.equal(given) != heeds_them
 
 
 def test_changed_vectors_are_never_shown_the_old_numbers(config):
@@ -167,11 +169,9 @@ def test_a_run_says_when_training_made_it_worse(config, capsys):
         assert (run.metrics["score"] < run.metrics["untrained_score"]) == worse
 
 
-def test_a_run_says_when_gfq_is_blind_and_the_remedy_works(config, capsys):
-    """The noise images are all alike, and lie so far out that no text moves a query away from them."""
-    arrays = {"noise": np.full((4, synthetic.WIDTH), 100.0), "shared_space": True}
-    arrays["texts"] = lambda texts: texts + np.roll(texts, 1, 0)  # so that no true triplet fits perfectly
-    train(prepare(config({"epochs": 1}, **arrays)))
-    assert "-p sampler empirical" in capsys.readouterr().err
-    train(prepare(config({"epochs": 1, "sampler": "empirical"}, **arrays)))
-    assert "blind" not in capsys.readouterr().err
+def test_conesep_says_when_gfq_is_blind(config):
+    trainer = prepare(config({"method": "conesep"})).trainer()
+    verdict = trainer.judge()
+    ones = torch.ones_like(verdict.fidelity)
+    assert trainer.method.concerns(replace(verdict, fidelity=ones)) == []
+    assert "GFQ is blind" in trainer.method.concerns(replace(verdict, fidelity=0 * ones))[0]

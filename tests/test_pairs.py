@@ -24,7 +24,7 @@ from conesep_lib.studies.plans import Selection
 from conesep_lib.studies.tables import write_latex
 
 ON_PAIRS = ["infonce", "robust", "small_loss", "ncr", "conesep", "conesep_plus", "conesep_one_column"]
-ON_PAIRS += ["conesep_random", "conesep_one_column_random", "oracle"]
+ON_PAIRS += ["conesep_random", "conesep_one_column_random", "oracle", "infonce_early"]
 
 
 def vectors(folder, **settings):

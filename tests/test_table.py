@@ -161,13 +161,13 @@ def test_every_form_reads_the_same(read, name):
     assert len(dataset.evaluation[0].gallery) == 3
 
 
-def test_reading_leaves_the_processs_limit_on_csv_fields_alone(read):
-    usual = csv.field_size_limit(1000)
+def test_reading_leaves_the_limit_of_the_csv_module_alone(read):
+    usual = csv.field_size_limit(20_000)
     try:
         read(FORMS["long_note.csv"])
         with pytest.raises(ConeSepError, match="no column named"):
             read("a,b\n" * 100)
-        assert csv.field_size_limit() == 1000
+        assert csv.field_size_limit() == 20_000
     finally:
         csv.field_size_limit(usual)
 
