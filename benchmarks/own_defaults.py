@@ -1,4 +1,4 @@
-"""How the defaults for a user's own table score against InfoNCE, and how their batch size was chosen.
+"""How the defaults for a user's own table score against InfoNCE, and how their batches and epochs were chosen.
 
 python -m benchmarks.own_defaults target PRODUCTS/pairs.csv SHOES_FOLDER
 python -m benchmarks.own_defaults choice PRODUCTS/pairs.csv SHOES_FOLDER
@@ -22,6 +22,7 @@ from conesep_lib.composers.features import TrainingSet
 from conesep_lib.datasets.shoes import CAPTIONS
 from conesep_lib.experiment import Experiment
 
+FIXED = (128, 12)  # the batch size and the epochs of a large table
 HELD_OUT = 0.12  # about 1,000 training rows of either table
 CHOICES = {  # training rows → the batch sizes and epochs that are tried
     100: [(8, 12), (8, 32), (25, 96)],
@@ -67,14 +68,19 @@ def mean_score(experiment: Experiment, seeds: int, rows: int | None = None, **ch
 
 
 def target(tables: dict[str, Path], seeds: int) -> None:
-    print_header("table", "training rows", "batch", "the defaults", "`infonce`", "`infonce`, batch 128", "share")
+    """The share is of the better InfoNCE: with the same batch size and epochs, or with those of a large table."""
+    print_header("table", "training rows", "batch × epochs", "the defaults", "`infonce`", "at 128 × 12", "share")
     for name, path in tables.items():
         experiment = prepare(Config(dataset="table", data_root=path, backbone="small"))
-        batch_size = experiment.config.batch_size
+        suited = (experiment.config.batch_size, experiment.config.epochs)
         ours = mean_score(experiment, seeds)
-        infonce = {size: mean_score(experiment, seeds, method="infonce", batch_size=size) for size in {batch_size, 128}}
-        scores = [f"{score:.1f}" for score in (ours, infonce[batch_size], infonce[128])]
-        print_row(name, f"{len(experiment.data):,}", str(batch_size), *scores, f"{ours / max(infonce.values()):.1%}")
+        infonce = {
+            (size, epochs): mean_score(experiment, seeds, method="infonce", batch_size=size, epochs=epochs)
+            for size, epochs in {suited, FIXED}
+        }
+        scores = [f"{score:.1f}" for score in (ours, infonce[suited], infonce[FIXED])]
+        share = f"{ours / max(infonce.values()):.1%}"
+        print_row(name, f"{len(experiment.data):,}", " × ".join(map(str, suited)), *scores, share)
 
 
 def choice(tables: dict[str, Path], seeds: int) -> None:

@@ -39,8 +39,9 @@ WHEN_NOT_STORED = {"balance": False}  # what a run folder that lacks the setting
 AUTOMATIC = ("sigma", "backbone", "method", "epochs", "batch_size", "learning_rate", "warmup_epochs")  # take "auto"
 OWN_DATA = ("table", "embeddings")
 OF_CONESEP = ("omega", "kappa", "zeta", "nu", "gamma", "epsilon", "boundary_samples", "partition", "balance")
-BATCH_SIZES = (128, 64, 32, 16, 8)
-STEPS_WANTED = 32  # in an epoch
+USUAL_STEPS = 32  # in an epoch; a table that gives fewer makes up for them with more epochs
+LEAST_STEPS = 4  # are assumed, so there are at most eight times as many
+SMALL_TABLE = USUAL_STEPS * 128  # training rows
 
 Weight = Annotated[float, Field(ge=0, description="a number of 0 or more, such as 0.5")]
 Positive = Annotated[float, Field(gt=0, description="a number above 0, such as 0.05")]
@@ -145,11 +146,23 @@ class Config(DataSettings):
         return self._with_decided(decided)
 
     def for_rows(self, rows: int) -> "Config":
-        """Return the settings for this many training rows. A small table gets small batches, and so enough steps."""
-        if self.dataset not in OWN_DATA or "batch_size" not in self.automatic:
+        """Return the settings for this many training rows, so that a user's small table gets enough steps.
+
+        It gets them from more epochs, since small batches train worse. benchmarks/own_defaults.py has the trials.
+        """
+        if self.dataset not in OWN_DATA or rows >= SMALL_TABLE:
             return self
-        size = next((size for size in BATCH_SIZES if rows >= STEPS_WANTED * size), BATCH_SIZES[-1])
-        return self._with_decided({"batch_size": max(2, min(size, rows // 4))})
+        batch_size = self.batch_size
+        if "batch_size" in self.automatic:
+            batch_size = min(max(rows // 16, 32), 128)
+            batch_size = max(2, min(batch_size, rows // 4))  # part of a tiny table may yet be held out
+        decided = {"batch_size": batch_size}
+        if "epochs" in self.automatic:
+            steps = max(rows // batch_size, LEAST_STEPS)
+            stretch = max(1, USUAL_STEPS / steps)
+            usual = self._suited_defaults()
+            decided |= {name: round(stretch * usual[name]) for name in {"epochs", "warmup_epochs"} & self.automatic}
+        return self._with_decided(decided)
 
     @property
     def automatic(self) -> set[str]:
@@ -179,7 +192,7 @@ class Config(DataSettings):
         backbone = families.SUITED.get(self.dataset, "siglip") if "backbone" in self.automatic else self.backbone
         family = families.family_of(backbone)
         epochs = 20 if self.dataset == "wardrobe" else family.epochs
-        planned = self.epochs if "epochs" in self.model_fields_set else epochs
+        planned = epochs if "epochs" in self.automatic else self.epochs
         suited = {
             "backbone": backbone,
             "epochs": epochs,
