@@ -109,7 +109,7 @@ def test_a_wrong_array_is_refused_by_name(config, arrays, message):
 )
 def test_vectors_that_would_give_a_meaningless_score_are_refused(config, arrays, message):
     with pytest.raises(ConeSepError, match=message):
-        load_dataset(config(**arrays)).check_evaluation()
+        prepare(config(**arrays))
 
 
 def test_a_few_zero_vectors_are_pointed_out(config, capsys):

@@ -118,6 +118,8 @@ def test_a_run_reports_rsum_resumes_with_two_networks_and_lends_its_noise(tmp_pa
     assert experiment.evaluate(load_run(run.path, "cpu").composer) == unbroken
     again = experiment.replace(noise=run.path / "noise.csv", seed=5)
     assert again.data.triplets.equal(experiment.data.triplets)
+    tuning = again.replace(holdout=0.25)
+    assert (len(tuning.data), len(tuning.record.kind), tuning.dataset.counts["queries"]) == (360, 360, 120)
 
 
 def test_no_image_is_both_tuned_on_and_trained_on(tmp_path):

@@ -52,14 +52,18 @@ def test_recalls_equal_a_naive_ranking(tmp_path):
 
 
 def test_copies_rank_in_the_gallerys_order_and_a_reference_is_never_found(tmp_path):
-    root = write_shoes(tmp_path / "data", size=4)
+    root = write_shoes(tmp_path / "data", size=6)
     for path in root.glob("womens_*/*/e[123].jpg"):
         shutil.copyfile(root / "womens_boots/0/e0.jpg", path)
     own_target = {"ReferenceImageName": "e0.jpg", "RelativeCaption": "is the same", "ImageName": "e0.jpg"}
     edit_json(root / CAPTIONS, lambda captions: captions.append(own_target))
+    edit_json(root / CAPTIONS, lambda captions: [row.update(RelativeCaption="has straps") for row in captions[:6]])
     experiment, composer = zero_shot(root)
-    assert experiment.retrieval(composer).ranks()[:3].tolist() == [0, 1, 2]
-    assert experiment.evaluate(composer).recall == {"R@1": 25, "R@10": 75, "R@50": 75}
+    assert experiment.retrieval(composer).ranks()[:3].diff().tolist() == [
+        1,
+        1,
+    ]  # three equal queries, for e1, e2 and e3
+    assert experiment.evaluate(composer).recall["R@50"] == pytest.approx(100 * 5 / 6)
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ def with_noise(
         return corrupt(dataset, noise, sigma, seed)
 
     def recorded(triplets: Tensor, sigma: float, generator: Generator, texts: list[str]) -> tuple[Tensor, NoiseRecord]:
-        return noise_file.replay(noise, triplets, texts)
+        return noise_file.replay(noise, triplets, texts, dataset.of_pairs)
 
     dataset, noisy, record = corrupt(dataset, recorded, sigma, seed)
     if not holdout:

@@ -27,7 +27,7 @@ def read_record(path: Path, count: int | None = None) -> NoiseRecord:
     return _record(path, read_by_triplet(path, ["donor"], count))
 
 
-def replay(path: Path, triplets: Tensor, texts: list[str]) -> tuple[Tensor, NoiseRecord]:
+def replay(path: Path, triplets: Tensor, texts: list[str], of_pairs: bool) -> tuple[Tensor, NoiseRecord]:
     """Apply the noise of `path` to the clean triplets [N, 3] that it was drawn for. Its new texts join `texts`."""
     table = read_by_triplet(path, ["donor"], len(triplets))
     record = _record(path, table)
@@ -44,7 +44,7 @@ def replay(path: Path, triplets: Tensor, texts: list[str]) -> tuple[Tensor, Nois
         texts[:] = index
     else:  # the first release stored only the donors
         noisy = torch.where(changed, triplets[record.donor], triplets)
-    parts = slice(1 if triplets[:, 0].equal(triplets[:, 2]) else 0, 3)  # a pair's first column only repeats its image
+    parts = slice(1 if of_pairs else 0, 3)  # a pair's first column only repeats its image
     if ((noisy != triplets) != changed)[record.kind < len(KINDS), parts].any():
         raise ConeSepError(f"noise: {path} was drawn for other triplets. Use the dataset that its run used.")
     return noisy, record

@@ -1,1 +1,0 @@
-from conesep_lib.datasets.base import is_among  # noqa: F401
