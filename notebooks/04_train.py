@@ -18,17 +18,15 @@
 # # 04 · Train ConeSep, and unlearn the wrong triplets
 #
 # This notebook trains a model for **composed image retrieval**, where you search with an image and a change: this
-# coat, but in red. The model learns from **triplets**: a reference image, a text that says what to change, and the
-# target image. We make a share σ (`sigma`) of the triplets wrong on purpose, and train a method and a baseline on
-# them. By default the method is ConeSep (`conesep`), which is built to resist wrong triplets, and the baseline is
-# InfoNCE (`infonce`), the ordinary loss for retrieval, which trusts every triplet. To **unlearn** a triplet is to
-# undo what the model has learned from it.
+# coat, but in red. The model learns from **triplets** of a reference image, a text that says what to change, and the
+# target image. It can also learn from plain image-text **pairs**.
 #
-# The notebook also trains on plain image-text **pairs**. A pair is a triplet with no reference image: its query is
-# made from the text alone.
+# On the built-in data, we make a share σ (`sigma`) of the triplets wrong on purpose, and train ConeSep (`conesep`),
+# which is built to resist them. On your own table we add no such **noise**, and train our extension `conesep_plus`.
+# The baseline is InfoNCE (`infonce`), the ordinary loss for retrieval, which trusts every triplet. It learns the wrong
+# ones by heart as it goes on, so where training is cheap we also give it the help of early stopping (`infonce_early`).
 #
-# **The report on this run comes first**, straight after the training. The lesson on how ConeSep works follows it. You
-# can read the report without knowing the settings below.
+# **The report on this run comes first**, and the lesson on how ConeSep works follows it.
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Imports
@@ -45,19 +43,19 @@ from conesep_course.links import show_links
 from conesep_course.parameters import read_config
 from conesep_course.plots import btu_plots, run_plots
 from conesep_course.plots.overview import method_figure
+from conesep_course.plots.pictures import retrieval_figure
 from conesep_course.plots.style import show
 from conesep_course.plots.widgets import explore
 from conesep_lib import Config, btu, nbl, prepare, train
 from conesep_lib.composers.inference import embed_images, embed_queries, inferring
-from conesep_lib.evaluation.ranking import target_ranks
-from conesep_lib.methods.conesep_one_column import OneColumnLoss
-from conesep_lib.runs import train_comparison
+from conesep_lib.evaluation import target_ranks
+from conesep_lib.runs import train_baselines
 from conesep_lib.similarity import cosines, paired_cosines, without
 from conesep_lib.sinkhorn import sinkhorn
 
 # %% jupyter={"source_hidden": true} tags=["parameters", "hide-input"]
 # The default settings. When papermill is given -p NAME VALUE, it adds a cell below that overrides them.
-sigma = 0.2  # share of the training triplets to corrupt, from 0 to 1
+sigma = "auto"  # share of the training rows to corrupt, from 0 to 1; auto is 0.2, or 0 on your own table or vectors
 noise = "mixed"  # mixed, hard, realistic, FILE.py:FUNCTION, or an earlier run's noise.csv
 dataset = "wardrobe"  # wardrobe, wardrobe_pairs, shoes, fashioniq, cirr, karpathy, table or embeddings
 data_root = ""  # the dataset's folder, a table's file or an .npz of embeddings; empty for wardrobe
@@ -67,49 +65,47 @@ missing_images = "error"  # error, or skip to go on without unusable images
 gallery = "original"  # FashionIQ's gallery, original or val
 exclude_reference = True  # FashionIQ only; false keeps the reference in the ranking
 holdout = 0.0  # above 0, score on this share of the training triplets, for tuning
-backbone = "auto"  # small, siglip, blip2, hf:REPO, or an open_clip model such as ViT-B-32:laion2b_s34b_b79k
+backbone = "auto"  # small on the built-in data, otherwise siglip; or blip2, hf:REPO or an open_clip model
 composer = "auto"  # the network to train; auto suits the backbone, or give your own as FILE.py:CLASS
-method = "conesep"  # or conesep_plus, infonce, tme, others in docs/method.md, or your own FILE.py:CLASS
+method = "auto"  # conesep, or conesep_plus on your own data; others are in docs/method.md, or give FILE.py:CLASS
 options = {}  # the settings of your own method, as a dict or JSON
-compare_with = "infonce"  # a second method to train on the same noise, or none
+compare_with = "infonce"  # the baseline to train on the same noise, or none; infonce brings infonce_early with it
 seed = 0  # decides the noise, the first weights and the batches
-epochs = "auto"  # 20 on wardrobe or with blip2, 8 with siglip or hf:, otherwise 12
-batch_size = 128  # triplets in a step
+epochs = "auto"  # 20 on wardrobe or with blip2, 8 with siglip or hf:, otherwise 12; more for a small table of your own
+batch_size = "auto"  # rows in a step; 128, or fewer for a small table of your own
 learning_rate = "auto"  # the peak of the schedule; suited to the backbone
 weight_decay = 0.05  # of the AdamW optimiser
 dropout = "auto"  # the rate of the composer's dropout layers; auto keeps its own
 precision = "auto"  # fp32 or bf16; auto is bf16 on a GPU that has it
-omega = 0.5  # share of each batch called noisy, or the threshold
+omega = 0.5  # a triplet is called noisy if its fidelity is under omega times the batch's mean
 kappa = 0.5  # weight of the unlearning loss
 zeta = 0.5  # weight of the query-oriented loss
 nu = 0.5  # weight of the target-oriented loss
 gamma = 0.7  # share of a soft label that comes from the transport plan
 tau = 0.07  # temperature of every softmax
 epsilon = 0.05  # entropy weight of the transport plan
-sampler = "gaussian"  # noise behind the boundary; gaussian, uniform, laplace or empirical
+sampler = "gaussian"  # the random features behind the boundary; gaussian, uniform, laplace or empirical
 boundary_samples = 4  # K, the random triplets behind the boundary
-partition = "share"  # how omega is read, share or threshold
+partition = "mean"  # how omega is read; mean, share (of the batch) or threshold (on the largest fidelity)
+balance = True  # our addition, which scales the other losses by the factor w; false is the paper's
 warmup_epochs = "auto"  # epochs before unlearning starts; 3, or 2 with blip2, siglip or hf:
 device = "auto"  # CUDA, then MPS, then the CPU; or cpu, mps, cuda, cuda:N
 retrain = False  # train again though the folder holds this run
 run_dir = ""  # empty for a folder under runs/ named after the settings
 
 # %% tags=["nbval-ignore-output"]
-config = read_config(globals())
-experiment = prepare(config)  # read the data, add the noise, and encode the images and texts
-run, baseline = train(experiment), train_comparison(experiment)
-runs = [run, baseline] if baseline else [run]
+experiment = prepare(read_config(globals()))  # read the data, add the noise, and encode the images and texts
+config = experiment.config
+run = train(experiment)
+baselines = train_baselines(experiment)
+runs = [run, *baselines]
 
 # %% [markdown]
 # ## The report
 #
-# The model has two parts. A pretrained **backbone**, which we do not train, turns each image and text into numbers
-# called **features**. The **composer**, which we do train, turns the features of a reference and a text into one
-# vector, the **query**. The composer also gives each image a vector, and a search ranks the images by how close they
-# lie to the query. **Noise** means the wrong triplets. In the default, `mixed` noise, the wrong part may be the
-# reference, the text or the target. On the default dataset, the columns named Rsubset score a second search, among
-# only a few images that all resemble the reference. Resemblance is then no guide, so the model can find the target
-# only by reading the text.
+# A pretrained **backbone**, which we do not train, turns each image and text into numbers called **features**. The
+# **composer**, which we do train, turns those into a vector for the **query** and a vector for each image. A search
+# ranks the images by how close they lie to the query. The "untrained" model is the composer before its first step.
 
 # %% jupyter={"source_hidden": true} tags=["hide-input", "nbval-ignore-output"]
 # What was run, and the scores
@@ -120,38 +116,34 @@ report.say({"How to read the table": report.how_it_is_scored(experiment)})
 # %% jupyter={"source_hidden": true} tags=["hide-input", "nbval-ignore-output"]
 # The figure, what it means, and where the files are
 show(run_plots.recall_figure(runs, experiment.untrained.score), "04_recall")
-report.say({"What this means": report.meaning(experiment, runs)})
-report.say({"Speed": report.speed(runs), "Files": report.files(runs)})
+report.say({"What this means": report.meaning(runs), "Speed": report.speed(runs), "Files": report.files(runs)})
 
 # %% [markdown]
 # ## The lesson: what to do with a triplet that looks wrong
 #
-# Lesson 01 showed how a model can come to suspect that a triplet is wrong. What should the model do about a suspect,
-# and how can it do that without harming the right triplets? This lesson builds the ConeSep paper's answer, which is
-# called **Boundary-based Targeted Unlearning** (BTU). We then look inside the run that was trained above.
+# Lesson 01 showed how a model can come to suspect that a triplet is wrong. What should it do about a suspect? The
+# ConeSep paper's answer is to **unlearn** it, that is, to undo what the model has learned from it. This lesson builds
+# that answer, which is called **Boundary-based Targeted Unlearning** (BTU), and then looks inside the run above.
 #
-# **You will be able to** write the BTU loss, put it into a training loop, analyse a trained run, and measure what
-# unlearning costs.
+# **You will be able to** write the BTU loss, combine it with the rest of ConeSep, analyse a trained run, and measure
+# what unlearning costs.
 #
 # **It assumes** PyTorch and lessons 00 (noisy triplets), 01 (finding the suspects), 02 (anchors) and 03 (optimal
-# transport), and recalls what it needs from them. **It takes** about 40 minutes to read and, at the default settings,
-# a few minutes to run.
+# transport). **It takes** about 35 minutes to read, and a minute or two to run.
 #
-# This notebook is also the project's training script. The tool `papermill` runs a notebook from the command line, and
-# saves a copy with the new outputs. To train with other settings, name them as below, and then open `out.ipynb`.
-# `docs/parameters.md` explains every setting.
+# This notebook is also the project's training script. The tool `papermill` runs it from the command line with any
+# settings that you name, and saves a copy with the new outputs. `docs/parameters.md` explains every setting.
 #
 # ```
 # papermill notebooks/04_train.ipynb out.ipynb -p sigma 0.8
 # ```
 #
-# In JupyterLab, unfold the cell of default settings at the top and edit it there. After you change a setting, a cell
-# that would use values made with the old setting prints an "Out of date" note, which names the cells to run again.
+# In JupyterLab, unfold the cell of settings at the top, edit it, and then run all the cells below it. The report
+# follows your settings, but the lesson's text describes the defaults. A widget keeps the values that it was made with.
 #
-# The figure shows the whole method, from left to right. Geometric Fidelity Quantization (GFQ) decides which triplets
-# of a batch are suspects. Negative Boundary Learning (NBL, `nbl` in the code) gives each query an **anchor**, a
-# vector that stands for what the query does not ask for. BTU then sends each suspect's query towards its anchor. This
-# lesson's two parts, BTU and the loss, are outlined in blue. Sections 1 to 3 explain the symbols.
+# The figure shows the whole method. Geometric Fidelity Quantization (GFQ) decides which triplets of a batch are
+# suspects. Negative Boundary Learning (NBL) gives each query an **anchor**. BTU then sends each suspect's query
+# towards its anchor.
 
 # %%
 show(method_figure("BTU", "loss"), "04_overview")
@@ -162,34 +154,22 @@ show_links("parameters", "results", "paper", "glossary")
 # %% [markdown]
 # ## 1. The data, the noise and the model
 #
-# The model turns a reference image and a text into a **query**, a vector that should find the target in the
-# **gallery**, the collection of images being searched. The default dataset, **wardrobe**, is built in: it holds small
-# images of clothes, with generated colours, patterns and texts.
+# The default dataset, **wardrobe**, holds small images of clothes, with generated colours, patterns and texts. To make
+# a triplet *wrong*, we replace its reference, its text or its target with that of another triplet. We keep a **noise
+# record** of these changes, which is only for measuring: the methods do not see it.
 #
-# To study wrong triplets, we make our own. With the default noise, we pick a share $\sigma$ of the training triplets.
-# In each of them, we replace one part (the reference, the text or the target) with that part of another triplet. Now
-# and then the new part equals the old one, so the count of wrong triplets can fall just short of that share. We keep
-# a **noise record** of which triplets we changed. We call those triplets *wrong*, and the others *truly clean*. The
-# record is only for measuring: the methods do not see it. The one exception is the method `oracle`, which exists only
-# to show how well we could do if we knew which triplets were wrong.
-#
-# A frozen, pretrained **backbone** turns each image and each text into features. That is done once, and the features
-# are cached. Wardrobe's default backbone is called `small`, and consists of ResNet-18 for images and MiniLM for
-# texts. The only network that we train is the **composer**, which sits on top of the features and gives three unit
-# vectors for each triplet:
+# The composer gives three unit vectors for each triplet:
 #
 # - the query $F_c$, made from the reference and the text;
 # - the target $F_t$, made from the target image;
-# - the query's **anchor** $F_{neg}$ (`negative` in the code), which is made from the same reference and text as the
-#   query. The anchor stands for what the query does not ask for, so it is trained to lie at right angles to the
-#   query. It gives a suspect query somewhere to go other than its target.
+# - the anchor $F_{neg}$ (`negative` in the code), which is made from the same inputs as the query, but is trained to
+#   lie at right angles to it. It gives a suspect query somewhere to go other than its target.
 #
 # We write $s$ for the cosine of two vectors, and $S_{ij} = s(F_{c,i}, F_{t,j})$. So $S_{ii}$ says how well query $i$
 # matches its own target.
 #
-# The next cell first counts the texts that are empty or too long for the backbone, which is worth checking on your
-# own data. It then shows some of this run's training triplets, each in the order reference, text, target. (If you
-# supply ready-made features with `-p dataset embeddings`, there are no images to show.)
+# The next cell counts the texts that are empty or too long for the backbone, which is worth checking on your own data.
+# If the dataset has images, it also shows some training triplets, in the order reference, text, target.
 
 # %%
 text_counts = experiment.source.text_counts
@@ -203,28 +183,25 @@ if has_images:
 # %% [markdown]
 # ## 2. The BTU loss, step by step
 #
-# Suppose that triplet $i$ looks wrong. We could drop the triplet, but whatever the model has already learned from it
-# would stay. We could push its query away from its target, but such a push has no point at which it is finished, and
-# section 7 measures the damage that results. BTU instead gives the suspect query a destination, which is its own
-# anchor. We say that a query "goes" to a destination when the loss raises the cosine between the two.
+# Suppose that triplet $i$ looks wrong. We could drop it, but what the model has learned from it would stay. We could
+# push its query away from its target, but such a push is never finished, and section 6 measures the damage. BTU
+# instead gives the query a destination, its own anchor. A query "goes" to a destination when the loss raises the
+# cosine between the two.
 #
-# BTU first needs to know which triplets are suspects. That is the job of **Geometric Fidelity Quantization** (GFQ),
-# from lesson 01. GFQ makes a few meaningless triplets, each from two images of random pixels and one text of the
-# batch. It measures the mean cosine between their queries and their targets. That cosine is the **boundary**: the
-# level that a meaningless triplet reaches. A triplet's **fidelity** is 0 while $S_{ii}$ is below the boundary, and
-# rises as $S_{ii}$ passes the boundary. By default, GFQ takes the share $\omega$ of the batch with the lowest
-# fidelity and calls those triplets **noisy**. The other triplets form the **clean set**. This **clean/noisy
-# partition** is only the model's guess, so a triplet that is called noisy may be truly clean.
+# BTU learns from GFQ which triplets are suspects. GFQ makes a few meaningless triplets, each from one text of the
+# batch and random features in place of the two images. The mean cosine between their queries and their targets is the
+# **boundary**. A triplet's **fidelity** is 0 while $S_{ii}$ is below the boundary, and rises as $S_{ii}$ passes it.
+# GFQ calls a triplet **noisy** if its fidelity is under $\omega = 0.5$ times the batch's mean, and the others form the
+# **clean set**. This **partition** is only the model's guess.
 #
 # Given the partition, BTU takes five steps. We try each step on random vectors, for a batch of $B = 6$ triplets whose
 # last two are called noisy, and check our code against the library's.
 #
 # ### Step 1: the cost of each destination
 #
-# Each query has $2B$ possible destinations: the batch's $B$ targets, and then the batch's $B$ anchors. The matrix $Z$
-# (`joint` in the code) has one row for each query, and holds the query's cosine with every destination. The cost $C$
-# is 1 minus that cosine. So the closer a destination already is to a query, the cheaper it is for the query to go
-# there.
+# Each query has $2B$ possible destinations: the batch's $B$ targets, and then its $B$ anchors. The matrix $Z$ (`joint`
+# in the code) holds each query's cosine with every destination. The closer a destination already is, the lower is the
+# cost $C$ of going there.
 #
 # $$Z = \big[\, s(F_{c,i}, F_{t,j}) \;\big|\; s(F_{c,i}, F_{neg,j}) \,\big], \qquad C = 1 - Z$$
 
@@ -239,7 +216,6 @@ query, target, negative = torch.nn.functional.normalize(torch.randn(3, 6, 32), d
 clean = torch.tensor([True, True, True, True, False, False])
 
 joint = joint_similarity(query, target, negative)
-cost = 1 - joint
 assert_close(joint, btu.joint_similarity(query @ target.T, query @ negative.T))
 
 # %% [markdown]
@@ -261,23 +237,13 @@ assert_close(mask(clean), btu.forbidden_routes(clean))
 print(mask(clean).int())
 
 # %% [markdown]
-# In the first four rows, the clean ones, the 1 lies in the right half, among the anchors. In the two noisy rows, the
-# 1 lies among the targets.
-#
 # ### Step 3: the transport plan
 #
-# Think of each query as holding $1/B$ of a pile of sand, which we call **mass**. Each destination has room for
-# $1/(2B)$ of the pile, and must be filled exactly. A **plan** $P$ says how much mass goes along each route. The
-# plan's row sums and column sums are its **marginals**, and finding the cheapest plan with given marginals is the
-# problem of **optimal transport**. The limit on room matters, because it stops any one target or anchor from
-# attracting every query.
-#
-# The total cost of a plan is $\langle P, C\rangle = \sum_{ij} P_{ij} C_{ij}$. We also reward the plan's entropy
-# $H(P)$, which is high when the mass is spread out. The weight of that reward is $\varepsilon$, so a larger
-# $\varepsilon$ gives a more blurred plan.
-#
-# **Sinkhorn's algorithm**, from lesson 03, finds the best plan. It starts from $\exp(-C/\varepsilon)$, with 0 on the
-# closed routes, and then rescales the rows and the columns in turn until they have the right sums.
+# Think of each query as holding $1/B$ of a pile of sand, which we call **mass**. Each destination must receive exactly
+# $1/(2B)$ of the pile, which stops any one of them from attracting every query. A **plan** $P$ says how much mass goes
+# along each route, and its row and column sums are its **marginals**. We want the plan with the least total cost
+# $\langle P, C\rangle = \sum_{ij} P_{ij} C_{ij}$, less a reward $\varepsilon H(P)$ for spreading the mass out.
+# **Sinkhorn's algorithm**, from lesson 03, finds it.
 #
 # $$P = \arg\min_P\; \langle P, C\rangle - \varepsilon H(P), \qquad \sum_j P_{ij} = \frac1B, \quad \sum_i P_{ij} = \frac1{2B}, \quad P_{ij} = 0 \text{ where } M_{ij} = 1$$
 
@@ -287,7 +253,7 @@ def transport_plan(cost, forbidden, epsilon):  # costs lie between 0 and 2; no g
     return sinkhorn(cost.detach(), epsilon, forbidden, iterations=20, stop_early=False, cost_range=2).plan
 
 
-plan = transport_plan(cost, mask(clean), 0.05)
+plan = transport_plan(1 - joint, mask(clean), 0.05)
 assert_close(plan, btu.transport(joint, mask(clean), 0.05).plan)
 print(f"mass sent to the anchors: {plan[:, 6:].sum():.2f}, though only 2 of the 6 queries are noisy")
 
@@ -297,10 +263,9 @@ print(f"mass sent to the anchors: {plan[:, 6:].sum():.2f}, though only 2 of the 
 #
 # ### Step 4: the soft label
 #
-# The partition alone would give each query a **hard label**, a row with a single 1. The 1 lies on the query's own
-# target if the query is clean, and on its own anchor if the query is noisy. These rows form the matrix $L$ (which is
-# not a loss, despite its letter). The **soft label** $Y$ blends $L$ with $\bar P$, which is the plan with each row
-# scaled to sum to 1. The plan's share of the blend is $\gamma$.
+# The partition alone would give each query a **hard label**, a row with a single 1: on its own target if the query is
+# clean, and on its own anchor if it is noisy. These rows form the matrix $L$. The **soft label** $Y$ blends $L$ with
+# $\bar P$, which is the plan with each row scaled to sum to 1. The plan's share of the blend is $\gamma$.
 #
 # $$Y = \gamma \bar P + (1 - \gamma) L$$
 
@@ -317,12 +282,11 @@ assert_close(labels, btu.soft_labels(plan, clean, 0.7))
 # %% [markdown]
 # ### Step 5: the unlearning loss
 #
-# The soft label says where each query should go. We also need to know where the query points now. For that, we divide
-# its row of $Z$ by a temperature $\tau$ and take the softmax. We call the result the query's **preference**. The
-# unlearning loss $L_{ul}$ draws the preference towards the soft label, for clean and noisy queries alike. It uses the
-# Kullback-Leibler (KL) divergence. This is the usual cross-entropy between a label and a prediction, minus a constant
-# that depends only on the label. The divergence is zero when the preference equals the label, so the pull stops once
-# the query has arrived.
+# The soft label says where each query should go. The softmax of its row of $Z$, at a temperature $\tau$, says where it
+# points now, and we call that its **preference**. The unlearning loss $L_{ul}$ draws the preference towards the soft
+# label, for clean and noisy queries alike. It is the Kullback-Leibler (KL) divergence, which is the usual
+# cross-entropy minus a constant. It is zero when the preference equals the label, so the pull stops once the query has
+# arrived.
 #
 # $$L_{ul} = \frac1B \sum_i \mathrm{KL}\big(Y_i \,\Vert\, \mathrm{softmax}(Z_i / \tau)\big)$$
 
@@ -338,154 +302,90 @@ assert_close(unlearning_loss(joint, labels, 0.07), btu.unlearning_loss(joint, la
 # %% [markdown]
 # That is all of BTU. It is used only in training, so it adds nothing to the time of a search.
 #
-# The paper and its authors' code differ on these steps. We did not have the paper's full text, so we took its
-# equations from notes that a reader of the paper has published. `docs/paper.md` lists each difference.
+# We did not have the paper's full text, and `docs/paper.md` lists where our sources disagree about these steps. In one
+# other reading, $Z$ has only $B + 1$ columns, and the last holds each query's cosine with its *own* anchor. The
+# anchors then receive $1/(B + 1)$ of the mass, in place of one half. `-p method conesep_one_column` trains with that
+# reading.
 #
-# ### Another reading of BTU: one column for the anchors
+# ## 3. ConeSep's whole loss
 #
-# BTU descends from NCU (Han et al., ICCV 2025), which unlearns wrong image-text pairs from CLIP. NCU also learns a
-# negative for each query, finds a masked transport plan, and trains towards that plan as a soft label. But NCU's matrix
-# has only $B + 1$ columns. Its last column holds each query's cosine with its *own* anchor:
+# Retrieval itself is learned by $L_{robust}$, from lesson 02. With $p$ the softmax of each row of $S/\tau$, a row's
+# loss is $-\sum_{j \ne i} \log(1 - p_{ij})$. Two more losses shape the anchors. $L_{intra}$ turns each anchor to a
+# right angle with its query, and $L_{inter}$ pushes it away from its own target and towards the others.
 #
-# $$Z = \big[\, S \;\big|\; c \,\big], \qquad c_i = s(F_{c,i}, F_{neg,i})$$
+# Training has two stages. During the first few epochs, the **warm-up**, the model knows too little to judge any
+# triplet. After it, GFQ splits each batch. $L_{robust}$ is then averaged over the clean rows only, and $L_{ul}$ takes
+# the place of $L_{inter}$:
 #
-# A noisy query is barred from its own target, as before, and a clean query is barred from the last column. (If every
-# query of a batch is clean, the library leaves that column open, because it must still be filled.) ConeSep's
-# own figure shows labels with a single bright last column, so this reading may be closer to what its authors meant. The
-# next cell solves that problem for our six queries.
+# $$\text{warm-up:}\quad L_{robust} + w\,(\zeta L_{intra} + \nu L_{inter}), \qquad \text{afterwards:}\quad L_{robust}^{\text{clean rows}} + w\,(\zeta L_{intra} + \kappa L_{ul})$$
+#
+# The weights $\zeta$, $\nu$ and $\kappa$ are all 0.5. The factor $w$ is the batch's mean $p_{ii}$, with no gradient.
+# **It is our addition**, and `-p balance false` gives the paper's $w = 1$. Lesson 02 shows that without it, the other
+# terms drown $L_{robust}$ in a new network.
+#
+# Here is the second stage as code. The folded cell after it requires the same value and the same gradient as the
+# library's, on a real batch and a fresh model.
+
 
 # %%
-one_column = torch.cat([cosines(query, target), paired_cosines(query, negative)[:, None]], dim=1)  # [B, B + 1]
-one_column_plan = transport_plan(1 - one_column, torch.cat([torch.diag(~clean), clean[:, None]], dim=1), 0.05)
-assert_close(one_column_plan, OneColumnLoss().plan(one_column, clean))
-print(f"mass sent to the anchors: {one_column_plan[:, -1].sum():.2f}")
-
-# %% [markdown]
-# The anchors now receive $1/(B + 1)$ of the mass, in place of one half. No query is ever drawn to another query's
-# anchor, and a clean query is drawn to no anchor at all. Each target also has room for nearly a whole query's mass, so
-# a clean triplet can be fitted much more closely. `-p method conesep_one_column` trains with this reading.
-#
-# We trained both readings on wardrobe, and compare them on the three seeds that both have. Each bracket below holds a
-# difference in points, with its 95% interval.
-# At $\sigma = 0.8$, one column scores higher than our default
-# (+3.7 ± 1.0<!-- lead("conesep_one_column", "conesep", "wardrobe", sigma=0.8) -->). At $\sigma = 0.5$ the difference is
-# within noise (−0.1 ± 2.0<!-- lead("conesep_one_column", "conesep", "wardrobe", sigma=0.5) -->). We also gave one column
-# a random partition in place of GFQ's, and at $\sigma = 0.8$ the difference that GFQ makes is within noise
-# (−0.7 ± 3.8<!-- lead("conesep_one_column", "conesep_one_column_random", "wardrobe", sigma=0.8) -->). On the photographs
-# of Shoes, at $\sigma = 0.8$, the difference between the two readings is within noise with the backbone `small`
-# (+0.3 ± 0.9<!-- lead("conesep_one_column", "conesep", "shoes", sigma=0.8) -->). With SigLIP the difference is trivial, which means under half a point
-# (+0.4 ± 0.3<!-- lead("conesep_one_column", "conesep", "siglip", sigma=0.8) -->). The rest of the course
-# keeps the $2B$ columns, which follow the paper's equations as we have them.
-#
-# ## 3. ConeSep's whole loss in a training loop
-#
-# Retrieval itself is learned by $L_{robust}$, from lesson 02. It is a **contrastive** loss, which means that it
-# compares each query's own target with the other targets in the batch. Let $p$ be the softmax of each row of
-# $S/\tau$. For query $i$, the ordinary loss, InfoNCE, is $-\log p_{ii}$, which is huge when the target is wrong.
-# $L_{robust}$ is $-\sum_{j \ne i} \log(1 - p_{ij})$. It lowers the probabilities of the other targets. Since a row of
-# $p$ sums to 1, that also raises $p_{ii}$, and so pulls the query towards its own target. But when $p_{ii}$ is tiny,
-# as it often is for a wrong triplet, this pull is weak.
-#
-# ConeSep adds further terms to $L_{robust}$, in two stages. The first few epochs are the **warm-up**, in which two
-# losses shape the anchors. The intra loss $L_{intra}$, with weight $\zeta$, holds each anchor at right angles to its
-# query. The inter loss $L_{inter}$, with weight $\nu$, pushes each anchor away from its own triplet's target, and
-# towards the batch's other targets. That is the reverse of what we ask of a query. (The settings at the top call
-# these two the *query-oriented* and the *target-oriented* loss.)
-#
-# After the warm-up, the unlearning loss takes the place of $L_{inter}$, with weight $\kappa$:
-#
-# $$\text{loss} = L_{robust} + \zeta L_{intra} + \kappa L_{ul}$$
-#
-# We now run that second stage for three steps on real batches, with a fresh model that we then throw away. The
-# function to read is `loss_by_hand`. The rest of the cell checks it: at each step we also ask the library for its
-# loss, with the same dropout and the same random draws, and require the same value and the same gradient.
-
-# %% tags=["nbval-ignore-output"]
-small_batch = min(config.batch_size, 32)
-trial = experiment.replace(method="conesep", warmup_epochs=0, batch_size=small_batch, precision="fp32").trainer()
-
-
-def loss_by_hand(composer, batch):
+def loss_by_hand(method, composer, batch):
     query, negative = composer.query_and_negative(batch.reference, batch.text)  # [B, D] each
     target = composer.target(batch.target)
-    joint = joint_similarity(query, target, negative)  # [B, 2B]; its left half is S
-    if batch.reference is None:  # on image-text pairs, another right image of a text is not pushed away
-        joint = torch.cat([without(joint[:, : len(batch)], batch.also_right), joint[:, len(batch) :]], dim=1)
-    clean = trial.method.select(composer, batch, joint.diagonal().detach())  # GFQ
-    plan = transport_plan(1 - joint, mask(clean), config.epsilon)
-    labels = soft_label(plan, clean, config.gamma)
-    return (
-        trial.method.each_way(nbl.robust_loss, joint[:, : len(batch)], config.tau)  # on pairs, in both directions
-        + config.zeta * nbl.intra_loss(paired_cosines(query, negative))
-        + config.kappa * unlearning_loss(joint, labels, config.tau)
-    )
+    S = without(cosines(query, target), batch.also_right)  # on pairs, a text's other right images are left out
+    clean = method.select(composer, batch, S.diagonal().detach())  # GFQ
+    robust = method.each_way(nbl.robust_loss, S, config.tau, clean)  # on pairs, in both directions
+
+    joint = torch.cat([S, cosines(query, negative)], dim=1)  # [B, 2B]
+    labels = soft_label(transport_plan(1 - joint, mask(clean), config.epsilon), clean, config.gamma)
+    unlearning = unlearning_loss(joint, labels, config.tau)
+    intra = nbl.intra_loss(paired_cosines(query, negative))
+
+    w = (S.detach() / config.tau).softmax(1).diagonal().mean() if config.balance else 1
+    return robust + w * (config.zeta * intra + config.kappa * unlearning)
 
 
-def loss_by_library(composer, batch):
-    terms = trial.method(composer, batch)
-    for name, term in terms.items():
-        assert term.isfinite(), f"The loss term {name!r} is not finite. Raise tau or epsilon, or lower its weight."
-    return sum(terms.values())
+# %% jupyter={"source_hidden": true} tags=["hide-input", "nbval-ignore-output"]
+# The check against the library
+def compare_with_library():  # a function, so that its model is freed: with BLIP-2 that takes gigabytes
+    trial = experiment.replace(method="conesep", warmup_epochs=0, precision="fp32").trainer()
+    batch = experiment.data.batch(torch.arange(min(config.batch_size, 32)))
+    composer = trial.composer.eval()  # without dropout, two passes agree
+    trial.method.generator.manual_seed(0)  # and so do GFQ's random draws
+    ours = loss_by_hand(trial.method, composer, batch)
+    trial.method.generator.manual_seed(0)
+    theirs = sum(trial.method(composer, batch).values())
+    print(f"The loss is {ours:.4f} by hand, and {theirs:.4f} by the library.")
+    if UNDER_TEST:
+        assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
+        gradients = [
+            torch.autograd.grad(loss, composer.parameters(), materialize_grads=True) for loss in (ours, theirs)
+        ]
+        assert_close(*gradients, rtol=1e-3, atol=1e-5)
 
 
-def backward(loss_function, batch, step):
-    torch.manual_seed(step)  # the same dropout for both losses
-    trial.method.generator.manual_seed(step)  # and the same random draws in GFQ
-    trial.optimizer.zero_grad()
-    loss = loss_function(trial.composer.train(), batch)
-    loss.backward()
-    return loss.item(), torch.cat([p.grad.flatten() for p in trial.composer.parameters() if p.grad is not None])
-
-
-trial.optimizer.param_groups[0]["lr"] = 1e-4
-for step in range(3):
-    batch = experiment.data.batch(torch.randperm(len(experiment.data))[:small_batch])
-    expected_loss, expected_gradient = backward(loss_by_library, batch, step)
-    loss, gradient = backward(loss_by_hand, batch, step)
-    trial.optimizer.step()
-
-    assert_close(loss, expected_loss, rtol=1e-4, atol=1e-5)
-    assert (gradient - expected_gradient).norm() <= 1e-3 * expected_gradient.norm() + 1e-6
-    print(f"step {step}: loss {loss:.4f} by hand, {expected_loss:.4f} by the library")
-
-trial = gradient = expected_gradient = None  # with BLIP-2, these take gigabytes
+compare_with_library()
 
 # %% [markdown]
-# The two losses agree at every step, so `loss_by_hand` is what the library's ConeSep minimises after its warm-up. To
-# use both stages with a model and a loop of your own, take the module `conesep_lib.ConeSepLoss`.
+# To use both stages with a model and a loop of your own, take the module `conesep_lib.ConeSepLoss`.
 #
-# ## 4. The training losses of this run
-#
-# The call to `train` at the top of this notebook runs a loop like ours. It adds a learning-rate schedule, and after
-# each epoch it evaluates the model and saves a checkpoint. If training is stopped, running it again resumes from the
-# checkpoint. If the run is already finished, it is loaded. A baseline gets the same noise, composer, first weights,
-# dropout and batches as the method, so that the comparison is fair. The "untrained" model in the report is that same
-# composer before its first step. With the `small` backbone, an untrained composer can only guess. Some other
-# backbones, such as `siglip`, were pretrained to match texts to images. With those, even an untrained composer
-# retrieves well, so check that training has improved on it.
-#
-# The next figure has a panel of training losses for each method that was trained. In a panel for ConeSep, the term
-# `inter` gives way to `unlearning` when the warm-up ends. From then on two terms compete: $L_{ul}$ draws suspect
-# queries towards their anchors, while $L_{intra}$ holds queries and anchors apart. So `intra` can jump at that point.
-#
-# Do not compare the heights of curves between methods. The losses are different functions, and on noisy data a lower
-# loss can simply mean that more wrong triplets have been **memorised**, that is, learned by heart.
+# The call to `train` at the top of this notebook minimises this loss, and saves a checkpoint after each epoch, from
+# which a stopped run resumes. The next figure shows each term of the run's loss, with its weight. Under ConeSep,
+# `inter` gives way to `unlearning` when the warm-up ends, and `robust` drops because it covers only the clean rows.
+# The other terms include $w$, so they can rise simply because the model is getting better.
 
 # %%
-show(run_plots.loss_figure(runs), "04_losses")
+show(run_plots.loss_figure(run), "04_losses")
 
 # %% [markdown]
-# ## 5. Did the model find the wrong triplets?
+# ## 4. Did the model find the wrong triplets?
 #
-# We now open the noise record, and compare it with the trained model's opinion of its training triplets. The figure
-# shows the fidelity of each kind of triplet. All triplets at or below the boundary pile up at 0.
+# We now open the noise record, and compare it with the trained model's opinion. The figure shows the fidelity of each
+# kind of training triplet. All triplets at or below the boundary pile up at 0.
 #
-# Under the figure are the measures of how well the noise was found. Every method gives each triplet a **trust**, a
-# number that is higher when the triplet seems clean. ConeSep's trust is the fidelity. For a method with no such
-# measure of its own, such as InfoNCE, we use $S_{ii}$. **AUROC** is the chance that a random truly clean triplet is
-# trusted more than a random wrong triplet, so 0.5 is guessing and 1 is perfect. A second AUROC compares the truly
-# clean triplets with only those whose text is wrong. In such a triplet the reference and the target still look alike,
-# so the model must read the text to catch the error. **Purity** is the share of the clean set that is truly clean.
+# Every method gives each triplet a **trust**, which for ConeSep is the fidelity. **AUROC** is the chance that a
+# triplet which we left alone is trusted more than one that we made wrong, so 0.5 is guessing and 1 is perfect.
+# **Purity** is the share of the clean set that we left alone. Both know only of the noise that we added. To find the
+# wrong rows that your own table came with, use lesson 06.
 
 # %% tags=["nbval-ignore-output"]
 show(run_plots.fidelity_figure(run), "04_fidelity")
@@ -494,41 +394,35 @@ report.say({"In this run": report.noise_found(run)})
 # %% [markdown]
 # ### Why the labels are soft
 #
-# A partition can err in two ways, even when the AUROC is high. GFQ calls a fixed share $\omega$ of each batch noisy,
-# whatever the true amount of noise. If fewer triplets than that are wrong, some truly clean triplets must be called
-# noisy. That happens at the default settings, where half of the triplets are called noisy and only a fifth are wrong.
-# If more than the share $\omega$ are wrong, some wrong triplets must stay in the clean set, as exercise 1 works out.
-# A hard label would stake everything on the partition: it would put full weight on a wrong target, or send a good
-# triplet's query all the way to its anchor.
+# The partition errs in both directions. It calls some right triplets noisy, and it keeps many wrong ones, above all
+# those with a wrong text or reference, whose other part still fits the target. A hard label would stake everything on
+# the partition: it would put full weight on a wrong target, or send a good query all the way to its anchor.
 #
-# The soft label limits the harm in two ways. First, only a share $1 - \gamma$ of the soft label is the hard label.
-# The rest follows what the model already finds similar. Suppose that a truly clean triplet is called noisy. Its query
-# is barred from its own target, but the plan can still send the query towards other targets that look much the same.
+# The soft label limits the harm in two ways. First, only a share $1 - \gamma$ of it is the hard label, and the rest
+# follows what the model already finds similar. A right triplet that is called noisy is barred from its own target, but
+# the plan can still send its query towards targets that look much the same.
 #
 # Second, the plan puts a cap on confidence. A query holds a mass of $1/B$, but a destination has room for only
-# $1/(2B)$. So a query can send at most half of its mass to any one destination, and no entry of $\bar P$ is above
-# $1/2$. No entry of $Y$ is then above $\gamma/2 + (1 - \gamma)$, which is 0.65 at $\gamma = 0.7$. (Both limits are
-# approximate, because we stop Sinkhorn's algorithm after 20 iterations.) So unless $\gamma$ is 0, $L_{ul}$ never asks
-# the model to be certain of a triplet, whether the triplet is right or wrong.
+# $1/(2B)$, so no entry of $\bar P$ is much above $1/2$. No entry of $Y$ is then much above $\gamma/2 + (1 - \gamma)$,
+# which is 0.65. So $L_{ul}$ never asks the model to be certain of a triplet, right or wrong.
 #
-# The next figure applies BTU's steps to eight training triplets, as the trained model sees them. Its panels show the
-# cost, the scaled plan, the hard label and the soft label. Each row is one query, and the four with the lowest
-# fidelity are called noisy. A query's own target lies on the diagonal of the left half, and its own anchor on the
-# diagonal of the right half. (The anchors mean something only if the method trained them, as ConeSep does.) In the
-# plan, look at how much of each row's mass has to go to other triplets' columns. The title says how much weight the
-# soft label leaves on the hard label's destination. Compare that number with the cap of 0.65.
+# The next figure applies BTU's steps to eight training triplets, as the trained model sees them: four from the half
+# with the higher fidelity, and the four of lowest fidelity, which we call noisy. A query's own target lies on the
+# diagonal of the left half, and its own anchor on the diagonal of the right half. (The anchors mean something only if
+# the method trained them, as ConeSep does.)
 #
 # In JupyterLab, move $\gamma$ to 0, and the soft label becomes the hard label. Raise $\varepsilon$, and the plan
-# spreads almost evenly over the open routes, which amounts to ordinary **label smoothing**: taking some weight off
-# the labelled answer and sharing it equally among all the possible answers.
+# spreads almost evenly over the open routes, which amounts to ordinary **label smoothing**.
 
 # %%
-some = torch.randperm(len(experiment.data), generator=torch.Generator().manual_seed(0))[:8]
-eight = experiment.data.batch(some[run.verdict.fidelity[some].argsort(descending=True, stable=True)])
+by_fidelity = run.verdict.fidelity.argsort(descending=True, stable=True)
+half = min(4, len(by_fidelity) // 2)
+spaced = torch.linspace(0, len(by_fidelity) // 2 - 1, half).long()
+eight = experiment.data.batch(torch.cat([by_fidelity[spaced], by_fidelity[-half:]]))
 with inferring(run.composer):
     Fc, Fneg = run.composer.query_and_negative(eight.reference, eight.text)
     trained_joint = joint_similarity(Fc, run.composer.target(eight.target), Fneg).cpu()
-best_half = torch.arange(len(eight)) < len(eight) // 2
+best_half = torch.arange(len(eight)) < half
 
 
 def draw_labels(gamma, epsilon):
@@ -545,116 +439,57 @@ explore(
 )
 
 # %% [markdown]
-# ## 6. Examples of what the model retrieves
+# ## 5. Examples of what the model retrieves
 #
-# A mean score hides what happened to single queries, so we now look at four of them. A target's **rank** is its place
-# in the search results, so rank 1 is best. If a baseline was trained, each target has two ranks, one from each model.
-# We show the two queries on which our method gains most and the two on which it loses most, judged by the ratio of
-# the two ranks. Without a baseline, we take our method's two best and two worst queries. Either way these are
-# extremes, and not typical cases.
+# A mean score hides what happens to single queries. A target's **rank** is its place in the results, so rank 1 is
+# best. We show the query on which the method gains most over the best baseline, and the one on which it loses most, so
+# these are extremes. The labelled target has a blue frame.
 #
-# Each row shows a query, and then the first five images that our method retrieved. The labelled target stands apart
-# on the far right, in a blue frame. If it is among the five, it is framed there too. Some datasets are scored one
-# category at a time, and this section then uses the first category. On the fashion benchmark FashionIQ, that category
-# is the dresses.
+# A benchmark labels one target for each query, yet other images may fit equally well. These **false negatives** have
+# an amber frame, and they make R@1 understate the model. On wardrobe, an image fits if its category, colour and
+# pattern equal the target's. On other datasets we can recognise only exact copies.
 
-# %% tags=["nbval-ignore-output"]
-ours, retrieval = run.config.method, experiment.retrieval(run.composer)
-best, ranks = retrieval.best_images(5), retrieval.ranks() + 1  # [Q, 5] and [Q]
-of_queries = f"Of {len(ranks):,} {retrieval.queries.name}".strip() + " queries"
+# %% jupyter={"source_hidden": true} tags=["hide-input", "nbval-ignore-output"]
+# The examples, and the count of false negatives
+retrieval = experiment.retrieval(run.composer)
+best = retrieval.best_images(5)  # [Q, 5]
+if has_images and baselines:
+    rival = max(baselines, key=lambda baseline: baseline.metrics["score"])
+    retrievals = {config.method: retrieval, rival.config.method: experiment.retrieval(rival.composer)}
+    show(run_plots.rivals_figure(experiment.dataset, retrievals), "04_cases")
+elif has_images:
+    heading = "There is no baseline, so here are the first and the last query"
+    show(retrieval_figure(experiment.dataset, {config.method: best}, [0, -1], heading), "04_cases")
 
-
-def place(rank):
-    return f"rank {rank}" if rank <= len(retrieval.queries.gallery) else "not ranked"
-
-
-if baseline:
-    baseline_ranks = experiment.retrieval(baseline.composer).ranks() + 1
-    order = (ranks / baseline_ranks).argsort(stable=True).tolist()
-    won, lost = int((ranks < baseline_ranks).sum()), int((ranks > baseline_ranks).sum())
-    cases = (
-        f"{of_queries}, {ours} ranks the target higher than {baseline.config.method} on {won:,} and lower on {lost:,}"
-    )
-else:
-    order = ranks.argsort(stable=True).tolist()
-    cases = f"{of_queries}, {ours} puts the target first on {int((ranks == 1).sum()):,}"
-
-captions = {q: f"{ours}: {place(ranks[q])}" for q in order[:2] + order[-2:]}
-if baseline:
-    captions = {q: f"{text}; {baseline.config.method}: {place(baseline_ranks[q])}" for q, text in captions.items()}
-if has_images:
-    show(run_plots.cases_figure(experiment, best, captions, cases), "04_cases")
-else:
-    print(cases)
+subjects = experiment.dataset.images.subjects()  # equal for images that are known to show the same
+missed = retrieval.ranks() > 0
+fits = subjects[best[:, 0]] == subjects[retrieval.queries.triplets[:, 2]]
+print(f"In {(missed & fits).sum():,} of {missed.sum():,} misses at rank 1, the first image is known to fit the query.")
 
 # %% [markdown]
-# ### Misses that are really right answers
-#
-# A benchmark labels one target for each query, yet other images may fit the query equally well. Such an image is
-# called a **false negative**, because the labels treat it as a wrong answer though it is a right one. A query whose
-# first result is not the labelled target counts as a **miss at rank 1**, even if that result is a false negative. The
-# more false negatives there are, the more R@1 understates the model.
-#
-# The next cell counts the misses whose first result is a false negative. On wardrobe we know every image's category,
-# colour and pattern, so we say that an image fits the query if all three equal the target's. On other datasets we can
-# only recognise exact copies of the target, so the count is a lower bound. If the cell finds any such misses, it
-# shows some, with the images that fit framed in amber.
-
-# %% tags=["nbval-ignore-output"]
-identity = experiment.dataset.images.subjects().tolist()  # equal for images that are known to show the same
-wanted = retrieval.queries.triplets[:, 2].tolist()
-fits = torch.tensor(
-    [[i >= 0 and identity[i] == identity[t] for i in row] for row, t in zip(best.tolist(), wanted, strict=True)]
-)
-missed = ranks > 1
-false_negatives = (missed & fits[:, 0]).nonzero()[:, 0].tolist()
-
-tally = (
-    f"In {len(false_negatives):,} of {int(missed.sum()):,} misses at rank 1, the first image is known to fit the query"
-)
-if false_negatives and has_images:
-    shown = false_negatives[:: max(1, len(false_negatives) // 3)][:3]
-    places = {q: f"the labelled target: {place(ranks[q])}" for q in shown}
-    show(run_plots.cases_figure(experiment, best, places, tally, fits), "04_false_negatives")
-else:
-    print(tally)
-
-# %% [markdown]
-# ## 7. An experiment: BTU against gradient ascent
+# ## 6. An experiment: BTU against gradient ascent
 #
 # Was all this machinery needed? The plain way to unlearn is **gradient ascent**, which raises the InfoNCE loss of the
-# noisy triplets instead of lowering it. With $p$ as in section 3, gradient ascent adds this term to $L_{robust}$:
+# noisy triplets instead of lowering it:
 #
 # $$\kappa L_{ascent} = \frac{\kappa}{B} \sum_{i \text{ noisy}} \log p_{ii}$$
 #
-# This is InfoNCE with its sign reversed, so minimising the term drives $p_{ii}$ down. The term keeps falling as
-# $p_{ii}$ nears 0, so its push never ends. The paper warns of **unlearning backlash**: the push spreads outwards, and
-# harms clean triplets nearby.
+# This term keeps falling as $p_{ii}$ nears 0, so its push never ends. The paper warns of **unlearning backlash**: the
+# push spreads, and harms clean triplets. We test that in a small experiment of its own, on wardrobe at $\sigma = 0.5$
+# with one seed. It is skipped when the run above uses another dataset or backbone.
 #
-# We test that warning in a small experiment, which is separate from the run above. It always uses wardrobe, the
-# `small` backbone, $\sigma = 0.5$ and one seed, and it is skipped when the run above uses another dataset or
-# backbone.
+# We warm up a fresh model, and say that it **remembers** a triplet if the query ranks its labelled target in the top
+# 1% of all training targets. Five copies of the model then train for 60 more steps, all with $L_{robust}$ on the clean
+# rows. The first adds nothing, and so merely drops the wrong triplets. The others add gradient ascent or BTU (with
+# $L_{intra}$), at the paper's full weight or times our $w$. In place of GFQ's guess, we tell each copy which triplets
+# are really wrong, so any harm to a clean triplet is backlash.
 #
-# We first warm up a fresh model. We say that the model **remembers** a triplet if the triplet's query ranks its own
-# target in the top 1% of all training targets. We want the model to remember the clean triplets, whereas a wrong
-# triplet that it remembers has been memorised. We take the triplets that are remembered after the warm-up, and follow
-# three groups of them:
-#
-# - the wrong triplets;
-# - their clean neighbours, the 400 truly clean triplets whose queries lie closest to a wrong triplet's query;
-# - the 400 truly clean triplets whose queries lie farthest from any wrong triplet's query.
-#
-# Three copies of the model then train for 60 more steps. The first uses $L_{robust}$ alone, the second adds gradient
-# ascent, and the third adds BTU and $L_{intra}$. In place of GFQ's guess, we tell each copy which triplets are really
-# wrong. Gradient ascent therefore pushes only on wrong triplets. If a clean triplet is harmed all the same, that harm
-# is backlash.
-#
-# The figure has a panel for each group, which shows the percentage of the group that is still remembered. With
-# perfect unlearning, the curve would fall to 0 in the first panel, and stay at 100 in the other two.
+# The figure follows the triplets that were remembered after the warm-up. With perfect unlearning, a curve would fall
+# to 0 on the left, and stay at 100 on the right.
 
 
-# %% tags=["nbval-ignore-output"]
-def carry_on(query, target, negative, clean):  # this function and the next two give what is added to the robust loss
+# %%
+def drop(query, target, negative, clean):  # this function and the next two give what is added to the robust loss
     return 0
 
 
@@ -669,92 +504,81 @@ def unlearn(query, target, negative, clean):  # section 3's other two terms, at 
     return 0.5 * unlearning_loss(joint, labels, 0.07) + 0.5 * nbl.intra_loss(paired_cosines(query, negative))
 
 
-def remembered(composer, rows):
+approaches = {  # the added loss, and whether w scales it
+    "dropping": (drop, False),
+    "ascent": (ascend, False),
+    "BTU": (unlearn, False),
+    "ascent × w": (ascend, True),
+    "BTU × w": (unlearn, True),
+}
+
+
+# %% jupyter={"source_hidden": true} tags=["hide-input", "nbval-ignore-output"]
+# The experiment
+def remembered(demo, composer, rows):
     queries = embed_queries(composer, demo.features, demo.data.triplets[rows])
     targets = embed_images(composer, demo.features.images, demo.data.triplets[:, 2])
     return target_ranks(queries, targets, rows) < len(targets) // 100
 
 
-def follow(extra_loss, groups, steps):  # `start`, the warmed-up composer, and `demo` are made below
+def follow(demo, start, added_loss, scaled, steps):
+    """Train a copy of `start`. Return what it remembers of the wrong and the clean triplets [steps, 2], and its score."""
+    rows = remembered(demo, start, torch.arange(len(demo.data))).nonzero()[:, 0]
+    right = demo.record.is_clean[rows]
     composer = copy.deepcopy(start).train()
     optimizer = torch.optim.AdamW(composer.parameters(), lr=5e-4, fused=True)
     torch.manual_seed(0)
-    shares = [[1.0] * len(groups)]
+    shares = [[1.0, 1.0]]
     for step in range(1, steps[-1] + 1):
         batch = demo.data.batch(torch.randperm(len(demo.data))[:128])
         query, negative = composer.query_and_negative(batch.reference, batch.text)
         target = composer.target(batch.target)
         truth = demo.record.is_clean[batch.ids]
+        S = cosines(query, target)
+        w = nbl.match_probability(S, 0.07) if scaled else 1
         optimizer.zero_grad()
-        (nbl.robust_loss(cosines(query, target), 0.07) + extra_loss(query, target, negative, truth)).backward()
+        (nbl.robust_loss(S, 0.07, truth) + w * added_loss(query, target, negative, truth)).backward()
         optimizer.step()
         if step in steps:
-            kept = remembered(composer, torch.cat(groups)).float().split([len(group) for group in groups])
-            shares.append([group.mean() for group in kept])
+            kept = remembered(demo, composer, rows).float()
+            shares.append([kept[~right].mean(), kept[right].mean()])
     return torch.tensor(shares), demo.evaluate(composer).score
 
 
-if demonstrated := config.dataset == "wardrobe" and config.backbone == "small":
-    demo = prepare(Config(sigma=0.5, epochs=7, warmup_epochs=7, device="cpu"))
+if config.dataset == "wardrobe" and config.backbone == "small":
+    demo = prepare(Config(sigma=0.5, epochs=4, warmup_epochs=4, device="cpu"))
     start = demo.trainer().fit().composer
-    rows = torch.arange(len(demo.data))
-    rows = rows[remembered(start, rows)]
-    wrong, right = rows[~demo.record.is_clean[rows]], rows[demo.record.is_clean[rows]]
-    queries = embed_queries(start, demo.features, demo.data.triplets)
-    nearest_first = right[cosines(queries[right], queries[wrong]).amax(1).argsort(descending=True)]
-    groups = {
-        "wrong triplets": wrong,
-        "their clean neighbours": nearest_first[:400],
-        "clean, far away": nearest_first[-400:],
-    }
+    steps = [0, 20, 40, 60]
+    curves = {}
+    scores = {}
+    for name, approach in approaches.items():
+        curves[name], scores[name] = follow(demo, start, *approach, steps)
+    show(btu_plots.backlash_figure(curves, steps), "04_backlash")
+    print("Scores after the last step:", ", ".join(f"{name} {score:.1f}" for name, score in scores.items()))
 
-    steps, curves, scores = [0, 10, 20, 40, 60], {}, {}
-    for approach, extra_loss in {"no unlearning": carry_on, "gradient ascent": ascend, "BTU": unlearn}.items():
-        curves[approach], scores[approach] = follow(extra_loss, list(groups.values()), steps)
-    show(btu_plots.backlash_figure(curves, steps, list(groups)), "04_backlash")
-    backlash = "This is one seed, on wardrobe at σ = 0.5. " + ". ".join(
-        f"With {approach}, the model still remembers {curve[-1, 0]:.0%} of the wrong triplets and "
-        f"{curve[-1, 1:].mean():.0%} of the clean ones, and scores {scores[approach]:.1f}"
-        for approach, curve in curves.items()
-    )
+    if UNDER_TEST:
+        wrong = {name: curve[-1, 0] for name, curve in curves.items()}
+        right = {name: curve[-1, 1] for name, curve in curves.items()}
+        assert wrong["ascent"] < 0.5 and right["ascent"] < 0.85 and scores["ascent"] + 12 < scores["dropping"]
+        assert min(right["BTU"], right["BTU × w"], right["ascent × w"]) > 0.95
+        assert all(abs(wrong[name] - wrong["dropping"]) < 0.08 for name in ("BTU", "BTU × w"))
+        assert wrong["ascent × w"] < wrong["dropping"] - 0.08 and scores["ascent × w"] > scores["dropping"] - 4
 else:
-    backlash = "It was skipped in this run. The saved lesson, 04_train.ipynb, shows its outcome on wardrobe"
-report.say({"The experiment on unlearning": f"{backlash}."})
-
-# %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the findings
-if demonstrated:
-    ascent, btu_end = curves["gradient ascent"], curves["BTU"][-1]  # the last axis holds wrong, near and far
-    if UNDER_TEST:  # Gradient ascent does erase the wrong triplets, but it erases the clean triplets too
-        assert ascent[-1].max() < 0.6 and scores["gradient ascent"] + 15 < scores["no unlearning"]
-    if UNDER_TEST:  # BTU keeps nearly all the clean triplets
-        assert btu_end[1:].min() > 0.95
-    if UNDER_TEST:  # The clean triplets far from any wrong triplet are forgotten too
-        assert ascent[-1, 2] < 0.6
-    if UNDER_TEST:  # the first ten steps of gradient ascent forget some wrong triplets at little cost
-        assert ascent[1, 0] < 0.9 and ascent[1, 1] > 0.9
-    if UNDER_TEST:  # the model still remembers most of the wrong triplets
-        assert btu_end[0] > 0.6
+    print("The experiment was skipped. The saved lesson, 04_train.ipynb, shows its outcome on wardrobe.")
 
 # %% [markdown]
-# In this experiment, which has one seed, the backlash is real. Gradient ascent does erase the wrong triplets, but it
-# erases the clean triplets too, and retrieval collapses. BTU keeps nearly all the clean triplets. (The experiment's
-# scores come from a short run with its own noise, so do not compare them with the report's.)
+# At the paper's weights, the backlash is real. Gradient ascent erases about two thirds of the wrong triplets, but also
+# a third of the clean ones, and it loses about 25 points of score. BTU keeps nearly all the clean triplets. Two
+# observations qualify the paper's account:
 #
-# Three observations qualify the paper's account:
+# - **BTU forgets little.** On the left, its curves stay close to the dotted one, which merely drops the wrong
+#   triplets. So any points that BTU adds in a whole run can hardly come from erasing them. It may work through the cap
+#   on confidence of section 4, which this experiment does not test.
+# - **The backlash is largely a matter of weight.** Scaled by $w$, gradient ascent forgets more wrong triplets than BTU
+#   does, keeps the clean ones, and costs a point or two. Here it had a perfect partition and only 60 steps, though.
+#   Nothing in it says when to stop, and it would push just as hard on a right triplet that GFQ calls noisy.
 #
-# - **The harm is not local.** The clean triplets far from any wrong triplet are forgotten too. Our composer is small,
-#   and every triplet shares all of its weights, so a push on some triplets may move all the others. A large model may
-#   behave differently.
-# - **Gradient ascent starts well.** In the figure, the first ten steps of gradient ascent forget some wrong triplets
-#   at little cost. Its flaw is that nothing tells it when to stop.
-# - **BTU forgets little.** After BTU, the model still remembers most of the wrong triplets. In the first panel, BTU's
-#   curve stays close to the dotted curve, which has no unlearning at all. So any points that BTU adds to the score
-#   can hardly come from erasing the wrong triplets.
-#
-# BTU may instead work through the cap on confidence from section 5, which does not need a good partition. This
-# experiment does not test that idea. Lesson 05 tests it with a control, a version of ConeSep that ignores the
-# fidelity and calls a *random* half of each batch noisy. You can train that control with `-p method conesep_random`.
+# Lesson 05 measures what each part of ConeSep adds to whole runs, over several seeds.
 #
 # ## Exercises
 #
@@ -764,8 +588,8 @@ if demonstrated:
 # ### Exercise 1 (easy): the purity of the clean set
 #
 # You are given two boolean tensors of shape `[N]`. The first says which triplets were called clean, and the second
-# says which are truly clean. Return the purity of the clean set as one number. Then work out the highest purity that
-# $\omega = 0.5$ allows at $\sigma = 0.8$.
+# says which are truly clean. Return the purity of the clean set as one number. Then suppose that GFQ keeps half of the
+# triplets at $\sigma = 0.8$. What is the highest purity that it could have?
 
 
 # %%
@@ -783,8 +607,8 @@ check_purity(purity)
 #     return truly_clean[called_clean].float().mean()
 # ```
 #
-# Half of the triplets are kept, and only a fifth of all triplets are truly clean, so the purity cannot be above 0.2 /
-# 0.5 = 0.4. Most of the clean set is then wrong, however good the fidelity is.
+# Only a fifth of all triplets are truly clean, so the purity cannot be above 0.2 / 0.5 = 0.4. Most of the clean set is
+# then wrong, however well the fidelity ranks the triplets.
 #
 # </details>
 #
@@ -826,7 +650,7 @@ check_unlearning_gradient(unlearning_gradient)
 #
 # Write the Sinkhorn loop yourself. The plan is $P_{ij} = a_i G_{ij} b_j$, where $G = \exp(-C/\varepsilon)$ with 0 on
 # the closed routes. Start from $b = 1$. Then, 200 times over, set $a$ so that the row sums are right, and set $b$ so
-# that the column sums are right. What becomes of the cap on confidence from section 5?
+# that the column sums are right. What becomes of the cap on confidence from section 4?
 
 
 # %%
@@ -873,21 +697,11 @@ check_label_marginal_plan(label_marginal_plan)
 #
 # ## What we found
 #
-# BTU has five short steps: the cost, the mask, the plan, the soft label and the loss. It sends a suspect query
-# towards its anchor, with a label that is soft because the clean/noisy partition makes mistakes. In section 7's
-# experiment on wardrobe, BTU spared the clean triplets, which gradient ascent did not, but it also erased few of the
-# wrong ones. Here is a summary of this run.
+# BTU has five short steps: the cost, the mask, the plan, the soft label and the loss. It sends a suspect query towards
+# its anchor, with a label that is soft because the partition makes mistakes. In our experiment it spared the clean
+# triplets, but it also erased few of the wrong ones. Here is a summary of this run.
 
 # %% jupyter={"source_hidden": true} tags=["hide-input", "nbval-ignore-output"]
 # The summary, and the scores for the terminal
-report.say(
-    {
-        "What was run": report.what_was_run(experiment, runs),
-        "Result": report.result(experiment, runs),
-        "Finding the noise": report.noise_found(run),
-        "Single queries": f"{cases}. {tally}.",
-        "The experiment on unlearning": f"{backlash}.",
-        "Files": report.files(runs),
-    }
-)
+report.say({"Result": report.result(experiment, runs), "Files": report.files(runs)})
 report.tell_terminal(experiment, runs)

@@ -1,12 +1,13 @@
-"""The exercises of the NBL lesson, and the figure behind its free-text widget."""
+"""The exercises of the NBL lesson, and the figures of rankings behind its free-text widget."""
 
 import pytest
 import torch
 from lesson_tools import hint, solutions
+from matplotlib.colors import to_hex
 
 from conesep_course.exercises import nbl as exercises
-from conesep_course.plots.nbl_plots import side_by_side
-from conesep_course.plots.style import as_png
+from conesep_course.plots.pictures import Ranking, ranking_figure, retrieval_figure
+from conesep_course.plots.style import AMBER, BLUE, as_png
 from conesep_lib import Config, nbl
 from conesep_lib.datasets import load_dataset
 
@@ -49,9 +50,20 @@ def test_a_plausible_wrong_answer_gets_its_own_hint(name):
     ],
 )
 def test_a_typed_text_is_drawn_as_text(text, shown):
-    found = torch.arange(1, 3)
-    figure = side_by_side(load_dataset(Config()), [(0, text, found, found)], "Two rankings")
+    figure = ranking_figure(load_dataset(Config()), [Ranking("with Fc", 0, text, [1, 2])], "A ranking")
     assert as_png(figure, dpi=30).startswith(b"\x89PNG")
-    drawn = [words for words in figure.axes[0].texts if words.get_text() == shown]
-    assert len(drawn) == 2
-    assert not any(words.get_parse_math() for words in drawn)
+    (drawn,) = [words for words in figure.axes[0].texts if words.get_text() == shown]
+    assert not drawn.get_parse_math()
+
+
+def test_a_figure_of_retrievals_frames_the_target_and_the_other_images_that_fit():
+    dataset = load_dataset(Config())
+    target = int(dataset.evaluation[0].triplets[0, 2])
+    subjects = dataset.images.subjects()
+    twin = next(image for image in (subjects == subjects[target]).nonzero()[:, 0].tolist() if image != target)
+    stranger = int((subjects != subjects[target]).nonzero()[0])
+    found = {"mine": torch.tensor([[stranger, twin, target, -1]])}
+    canvas = retrieval_figure(dataset, found, [0], "A ranking", {"mine": torch.tensor([2])}).axes[0]
+    frames = [to_hex(patch.get_edgecolor()).upper() for patch in canvas.patches]
+    assert frames[2:] == [AMBER, BLUE, BLUE]  # after the reference and the stranger; the last is the labelled target
+    assert "mine: rank 3" in [words.get_text() for words in canvas.texts]

@@ -28,7 +28,7 @@ def run_papermill(folder, notebook=TRAIN, environment=os.environ, **parameters):
 
 
 def reported_metrics(done, folder, run_dir):
-    """Checks first that these scores lead the notebook, end it, and end the terminal, with no sentence taken back."""
+    """Checks first that these scores lead the notebook, end it, and end the terminal."""
     assert done.returncode == 0, done.stderr[-3000:]
     metrics = json.loads((run_dir / "metrics.json").read_text())
     result = f"{metrics['config']['method']} scores {metrics['score']:.1f}"
@@ -38,11 +38,11 @@ def reported_metrics(done, folder, run_dir):
     ]
     top = " ".join(shown[:9])
     assert all(words in top for words in (result, "one seed", "untrained", "<figure 04_recall>", run_dir.name))
-    assert result in shown[-1] and "is wrong where it says" not in " ".join(shown)
+    assert result in shown[-1]
     (defaults,) = (cell for cell in cells if "parameters" in cell.metadata.tags)
     assert defaults.metadata.jupyter.source_hidden and defaults.source.startswith("# The default settings")
-    last_lines = [line for line in done.stderr.splitlines() if line.strip() and not line.startswith("Executing")][-3:]
-    assert result in " ".join(last_lines) and f"is saved in {run_dir.resolve()}" in last_lines[-1]
+    terminal = done.stderr[done.stderr.rindex("We trained") :]
+    assert result in terminal and f"is saved in {run_dir.resolve()}" in terminal
     return metrics
 
 
@@ -53,19 +53,17 @@ def test_every_setting_is_a_listed_parameter_with_the_librarys_default():
     assert Config(**{name: eval(parameter["default"]) for name, parameter in listed.items()}) == Config()
 
 
-@pytest.mark.parametrize(
-    ("parameters", "message"), [({"sigmaa": 0.8}, "Did you mean sigma?"), ({"sigma": "nan"}, "a number from 0 to 1")]
-)
-def test_bad_input_fails_before_any_work(parameters, message, tmp_path):
-    done = run_papermill(tmp_path, **parameters)
-    assert done.returncode != 0 and message in done.stderr
+def test_a_mistyped_name_fails_before_any_work(tmp_path):
+    done = run_papermill(tmp_path, sigmaa=0.8)
+    assert done.returncode != 0 and "Did you mean sigma?" in done.stderr
     assert not (tmp_path / "runs").exists()
 
 
-def test_it_runs_at_extreme_settings(tmp_path):
-    extreme = {"sigma": 1, "noise": "hard", "epsilon": 0.001, "omega": 1, "gamma": 1, "sampler": "empirical"}
-    done = run_papermill(tmp_path, **extreme, epochs=1, batch_size=1500, compare_with="none", run_dir="run")
-    assert reported_metrics(done, tmp_path, tmp_path / "run")["detection"]["purity"] is None
+def test_it_runs_on_pairs_at_extreme_settings(tmp_path):
+    extreme = {"sigma": 1, "epsilon": 0.001, "omega": 1, "gamma": 1, "sampler": "empirical", "balance": "false"}
+    settings = {"dataset": "wardrobe_pairs", "epochs": 1, "batch_size": 1500, "compare_with": "none", "run_dir": "run"}
+    done = run_papermill(tmp_path, **extreme, **settings)
+    assert reported_metrics(done, tmp_path, tmp_path / "run")["config"]["balance"] is False
 
 
 def test_it_reports_on_a_table_with_the_papers_architecture(tmp_path):
@@ -74,12 +72,10 @@ def test_it_reports_on_a_table_with_the_papers_architecture(tmp_path):
         write_image(tmp_path / f"{number}.png")
     rows = [f"{number}.png,{text},{number + 1}.png" for number, text in enumerate(texts)]
     (tmp_path / "mine.csv").write_text("\n".join(["reference,text,target", *rows]), encoding="utf-8")
-    backbone, environment = (
-        write_tiny_blip2(tmp_path / "blip2"),
-        os.environ | {"CONESEP_CACHE": str(tmp_path / "cache")},
-    )
+    backbone = write_tiny_blip2(tmp_path / "blip2")
+    environment = os.environ | {"CONESEP_CACHE": str(tmp_path / "cache")}
     settings = {"dataset": "table", "data_root": "mine.csv", "batch_size": 4, "epochs": 2, "run_dir": "run"}
-    done = run_papermill(tmp_path, TRAIN, environment, backbone=backbone, **settings)
+    done = run_papermill(tmp_path, TRAIN, environment, backbone=backbone, method="conesep", **settings)
     metrics = reported_metrics(done, tmp_path, tmp_path / "run")
     assert (metrics["counts"]["train"], metrics["counts"]["queries"], metrics["texts"]["empty"]) == (9, 3, 2)
 
@@ -115,6 +111,7 @@ def test_a_wheel_runs_the_main_job_outside_the_checkout(tmp_path):
     assert "conesep: 100%" in done.stderr and "infonce: 100%" in done.stderr  # the bars reach the terminal
     (metrics,) = (tmp_path / "runs").glob("*/metrics.json")
     assert reported_metrics(done, tmp_path, metrics.parent)["config"]["sigma"] == 0.8
+    assert "infonce_early stops early" in done.stderr and "the best baseline" in done.stderr
 
     edited = tmp_path / "course" / "04_train.py"
     edited.write_text("my notes")

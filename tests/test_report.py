@@ -23,6 +23,7 @@ def made_up_experiment(kinds=(0, 0, 0, 2, 3), protocol=SUBSET_PROTOCOL, categori
     return SimpleNamespace(
         config=Config(**settings),
         record=record_of(kinds),
+        can_stop_early=True,
         untrained=Scores(10.0, {"R@10": 4.0}, categories or {}),
         dataset=SimpleNamespace(
             protocol=protocol,
@@ -46,10 +47,10 @@ def made_up_run(method, *scores, categories=None, concerns=()):
 @pytest.mark.parametrize(
     ("ours", "theirs", "expected"),
     [
-        (50.0, 38.5, "11.5 points above the baseline infonce (38.5) and 40.0 points above the untrained model (10.0)"),
-        (8.0, 38.5, "30.5 points below the baseline infonce (38.5) and 2.0 points below the untrained model (10.0)"),
-        (50.04, 49.96, "50.0, which is level with the baseline infonce (50.0)"),
-        (50.06, 50.04, "50.1, which is 0.1 points above the baseline infonce (50.0)"),
+        (50.0, 38.5, "11.5 points above infonce (38.5). It is 40.0 points above the untrained model (10.0)."),
+        (8.0, 38.5, "30.5 points below infonce (38.5). It is 2.0 points below the untrained model (10.0)."),
+        (49.96, 50.04, "50.0, which is level with infonce (50.0)"),
+        (50.06, 50.04, "50.1, which is 0.1 points above infonce (50.0)"),
         (50.0, None, "tme scores 50.0, which is 40.0 points above the untrained model (10.0)."),
     ],
 )
@@ -57,17 +58,31 @@ def test_the_result_follows_the_scores_and_says_that_it_is_one_seed(ours, theirs
     runs = [made_up_run("tme", ours), *([made_up_run("infonce", theirs)] if theirs else [])]
     sentence = report.result(made_up_experiment(seed=3), runs)
     assert expected in sentence and "one seed (seed 3)" in sentence
+    assert ("wins" in sentence) == ("below infonce" in sentence)
 
 
-def test_what_was_run_counts_the_noise_that_was_really_made():
-    runs = [made_up_run("conesep", 50.0), made_up_run("tme", 40.0)]
-    noisy = report.what_was_run(made_up_experiment(sigma=0.8, noise="hard", epochs=1), runs)
-    assert "for 1 epoch on wardrobe" in noisy and "The baseline, tme," in noisy
-    assert "5 training triplets, we made 2 wrong on purpose (hard noise, σ = 0.8)" in noisy
+def test_the_best_baseline_comes_first_and_one_that_wins_is_named_with_its_folder():
+    baselines = [made_up_run("infonce", 30.0), made_up_run("infonce_early", 41.0)]
+    ahead = report.result(made_up_experiment(), [made_up_run("conesep", 44.0), *baselines])
+    assert ahead.startswith("conesep scores 44.0, which is 3.0 points above infonce_early (41.0), the best baseline.")
+    assert "14.0 points above infonce (30.0)" in ahead and "wins" not in ahead
+    behind = report.result(made_up_experiment(), [made_up_run("conesep", 40.0), *baselines])
+    assert "infonce_early wins" in behind and str(baselines[1].path) in behind
 
-    table = made_up_experiment((0, 0), sigma=0, dataset="table", data_root="data/{mine}.csv", backbone="siglip")
-    clean = report.what_was_run(table, runs[:1])
-    assert all(words in clean for words in ("the table {mine}.csv.", "none wrong", "No baseline", "backbone siglip"))
+
+def test_what_was_run_counts_the_noise_that_was_really_made_and_the_epochs_that_were_really_trained():
+    runs = [made_up_run("conesep", 1, 2, 3), made_up_run("infonce", 1, 2, 3), made_up_run("infonce_early", 1)]
+    text = report.what_was_run(made_up_experiment(sigma=0.8, noise="hard"), runs)
+    assert "conesep for 3 epochs" in text and "5 training triplets" in text and "we chose" not in text
+    assert "made 2 wrong on purpose (hard noise, σ = 0.8)" in text and "infonce and infonce_early" in text
+    assert text.count("stops early") == 1 and "best after 1 epoch," in text
+
+
+def test_on_a_users_table_it_says_which_method_was_chosen_and_that_no_noise_was_added():
+    table = {"dataset": "table", "data_root": "data/{mine}.csv"}
+    text = report.what_was_run(made_up_experiment((0, 0), **table), [made_up_run("conesep_plus", 1)])
+    assert all(words in text for words in ("({mine}.csv)", "we chose conesep_plus", "no noise", "backbone siglip"))
+    assert "we chose" not in report.what_was_run(made_up_experiment(method="tme", **table), [made_up_run("tme", 1)])
 
 
 def test_the_scoring_is_explained_from_the_datasets_protocol():
@@ -77,33 +92,32 @@ def test_the_scoring_is_explained_from_the_datasets_protocol():
         for each in (SUBSET_PROTOCOL, RECALL_PROTOCOL, kept_in)
     )
     assert "mean of R@5 and Rsubset@1" in subset and "Rsubset@k" in subset and "Rsubset" not in plain
-    assert "mean of R@1, R@10 and R@50," in plain
+    assert "mean of R@1, R@10 and R@50." in plain
     assert "cannot retrieve" in plain and "can retrieve" in other and "val gallery" in other
 
 
-def test_the_meaning_mentions_a_fall_a_concern_and_the_lack_of_noise_only_where_there_is_one():
-    steady, fallen = made_up_run("conesep", 20.0, 50.2, 50.0), made_up_run("infonce", 20.0, 45.0, 30.0)
-    assert "7 with conesep, and 4 with the untrained model. docs/" in report.meaning(made_up_experiment(), [steady])
-    text = report.meaning(made_up_experiment((0, 0)), [made_up_run("tme", 5.0, concerns=["It is blind."]), fallen])
+def test_the_meaning_mentions_a_fall_and_a_concern_only_where_there_is_one():
+    assert "reached" not in report.meaning([made_up_run("conesep", 20.0, 50.2, 50.0)])
+    text = report.meaning([made_up_run("tme", 5.0, concerns=["It is blind."]), made_up_run("infonce", 20, 45, 30)])
     assert "infonce reached 45.0 in epoch 2, and further training took it down to 30.0" in text
-    assert "no noise added" in text and "It is blind." in text and "tme reached" not in text
+    assert "It is blind." in text and "tme reached" not in text
 
 
 @pytest.mark.parametrize(
     ("kinds", "kept", "expected"),
     [
-        ((0, 0, 0, 2), (1, 0, 0, 0), "calls 3 triplets noisy, of which 2 are truly clean"),
-        ((0, 3, 0, 2), (1, 1, 0, 0), "holds 2, of which 1 are wrong (a purity of 0.500)"),
-        ((0, 3, 0, 2), None, "AUROC of 0.750. Against wrong texts alone, the AUROC is 1.000. mine makes no"),
-        ((0, 0, 0, 0), (1, 1, 0, 0), "No triplets were made wrong"),
-        ((1, 2, 3, 2), (0, 0, 0, 0), "All triplets were made wrong"),
+        ((0, 0, 0, 2), (1, 0, 0, 0), "1 of the noisy ones wrong, and 0 of the clean ones, so the purity is 1.000."),
+        ((0, 3, 0, 2), (1, 1, 0, 0), "and 1 of the clean ones, so the purity is 0.500."),
+        ((0, 3, 0, 2), None, "AUROC of 0.750. mine makes no clean/noisy partition."),
+        ((0, 0, 0, 0), (1, 1, 0, 0), "wrong, so there is no AUROC. mine calls 2 triplets noisy, and 2 clean."),
+        ((1, 2, 3, 2), (0, 0, 0, 0), "no AUROC. mine calls 4 triplets noisy, and 0 clean."),
     ],
 )
 def test_the_noise_found_follows_the_record(kinds, kept, expected):
     run, trust = made_up_run("mine", 50.0), torch.tensor([4.0, 3, 2, 1])
     run.record, run.verdict = record_of(kinds), Verdict(trust, trust, trust, kept and torch.tensor(kept).bool())
     run.metrics["detection"] = detection(run.verdict, run.record)
-    assert expected in report.noise_found(run)
+    assert report.noise_found(run).endswith(expected)
 
 
 def test_the_table_has_every_model_and_category():
@@ -124,7 +138,7 @@ def test_a_report_on_pairs_has_both_directions_and_rsum_and_no_word_of_triplets(
     run.metrics["recall"] = dict.fromkeys(PAIR_PROTOCOL.score_of, 5.0)
     experiment.untrained = Scores(1.0, dict.fromkeys(PAIR_PROTOCOL.score_of, 1.0), {})
     assert report.scores_table(experiment, [run])["rSum"].tolist() == ["30.0", "6.0"]
-    text = " ".join([report.what_was_run(experiment, [run]), report.meaning(experiment, [run]), report.files([run])])
+    text = " ".join([report.what_was_run(experiment, [run]), report.meaning([run]), report.files([run])])
     text += report.how_it_is_scored(experiment)
     assert "5 training pairs" in text and "i2t" in text and "triplet" not in text and "reference" not in text
 

@@ -13,7 +13,7 @@ from conesep_lib.runs.folder import RunFolder
 
 
 def read_config(namespace: Mapping[str, Any]) -> Config:
-    """The checked settings. Call it with `globals()` in the cell that follows the parameters."""
+    """Return the checked settings. Call it with `globals()` in the cell that follows the parameters."""
     config = Config(**read_parameters(namespace, Config.model_fields)).with_files_read()
     choose_device(config.device)
     RunFolder.of(config).check_available(config)
@@ -21,12 +21,13 @@ def read_config(namespace: Mapping[str, Any]) -> Config:
 
 
 def read_parameters(namespace: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    """Only the cell that papermill injected is inspected, so a reader's own variables never trip the check."""
+    """Return these settings. Only papermill's own cell is checked for typos, so a reader's variables are safe."""
     known = list(names)
     cells = namespace.get("In", [])
     if len(cells) > 1 and cells[-2].startswith("# Parameters\n"):
         assigned = [ast.unparse(line.targets[0]) for line in ast.parse(cells[-2]).body if isinstance(line, ast.Assign)]
-        if unknown := [name for name in assigned if name not in known]:
+        unknown = [name for name in assigned if name not in known]
+        if unknown:
             raise ConeSepError("\n".join(unknown_parameter(name, known) for name in unknown))
     for name in ("data_root", "run_dir", "results_dir", "decisions"):
         given = Path(str(namespace.get(name, "") if name in known else "")).expanduser()

@@ -8,15 +8,15 @@ from conesep_lib import btu
 TAU = 0.07
 
 
-def _batch(size: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Z, which rows are clean, and the plan."""
-    joint, clean = 0.2 * torch.randn(size, 2 * size), torch.arange(size) % 3 > 0
-    return joint, clean, btu.transport(joint, btu.forbidden_routes(clean), 0.05).plan
+def _batch(size: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return a random Z [B, 2B], and which rows are clean [B]."""
+    return 0.2 * torch.randn(size, 2 * size), torch.arange(size) % 3 > 0
 
 
 @check
 def check_purity(attempt: Attempt) -> None:
-    called, truly = torch.tensor([1, 1, 1, 1, 0, 0, 0]).bool(), torch.tensor([1, 1, 1, 0, 1, 1, 0]).bool()
+    called = torch.tensor([1, 1, 1, 1, 0, 0, 0]).bool()
+    truly = torch.tensor([1, 1, 1, 0, 1, 1, 0]).bool()
     for kept, expected, recall in ((called, 3 / 4, 3 / 5), (~called, 2 / 3, 2 / 5)):
         slips = {"Count among the triplets that were called clean, not among those that truly are.": recall}
         slips |= {"Give a share, not a percentage.": 100 * expected}
@@ -25,20 +25,20 @@ def check_purity(attempt: Attempt) -> None:
 
 @check
 def check_unlearning_gradient(attempt: Attempt) -> None:
-    joint, clean, plan = _batch(6)
-    labels, leaf = btu.soft_labels(plan, clean, 0.7), joint.clone().requires_grad_()
-    (expected,) = torch.autograd.grad(btu.unlearning_loss(leaf, labels, TAU), leaf)
+    joint, clean = _batch(6)
+    labels = btu.soft_labels(btu.transport(joint, btu.forbidden_routes(clean), 0.05).plan, clean, 0.7)
+    expected = torch.func.grad(btu.unlearning_loss)(joint, labels, TAU)
     slips = {"The chain rule leaves a factor of 1/τ.": TAU * expected, "The loss is a mean over B rows.": 6 * expected}
     slips |= {"Both the 1/τ and the mean over B rows are missing.": 6 * TAU * expected}
-    expect_close(
-        attempt(joint, labels, TAU), expected, "Differentiate one row's cross-entropy by one logit.", slips=slips
-    )
+    hint = "Differentiate one row's cross-entropy by one logit."
+    expect_close(attempt(joint, labels, TAU), expected, hint, slips=slips)
 
 
 @check
 def check_label_marginal_plan(attempt: Attempt) -> None:
-    joint, clean, _ = _batch(6)
-    cost, forbidden = 1 - joint, btu.forbidden_routes(clean)
+    joint, clean = _batch(6)
+    cost = 1 - joint
+    forbidden = btu.forbidden_routes(clean)
     plan = as_numbers(attempt(cost, forbidden, clean, 0.5))
     expect_close(plan, plan.new_zeros(6, 12), "Each row must sum to 1/B.", tolerance=2)  # checks the shape first
     expect_close(plan[forbidden], torch.zeros(6), "A closed route must carry nothing.")
@@ -52,9 +52,5 @@ def check_label_marginal_plan(attempt: Attempt) -> None:
         )
     tolls = (cost + 0.5 * plan.log())[:, room > 0]  # a row's number plus a column's, if the plan is a scaled kernel
     leftover = tolls - tolls[:, :1] - tolls[:1] + tolls[0, 0]
-    expect_close(
-        leftover,
-        0 * leftover,
-        "The sums are right, but the plan is not exp(−C/ε) with its rows and columns scaled.",
-        1e-3,
-    )
+    hint = "The sums are right, but the plan is not exp(−C/ε) with its rows and columns scaled."
+    expect_close(leftover, torch.zeros_like(leftover), hint, 1e-3)

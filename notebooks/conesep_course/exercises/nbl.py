@@ -14,12 +14,8 @@ def check_batch_band(attempt: Attempt) -> None:
         matching = similarity.trace()
         expected = [(similarity.sum() - matching) / (size * (size - 1)), matching / size]
         slips = {"Leave the diagonal out of α₁.": [similarity.mean(), expected[1]], "α₁ comes first.": expected[::-1]}
-        expect_close(
-            attempt(similarity),
-            expected,
-            "α₁ is the mean off the diagonal, and α₂ the mean on the diagonal.",
-            slips=slips,
-        )
+        hint = "α₁ is the mean off the diagonal, and α₂ the mean on the diagonal."
+        expect_close(attempt(similarity), expected, hint, slips=slips)
 
 
 @check
@@ -41,14 +37,13 @@ def check_balanced_inter_loss(attempt: Attempt) -> None:
 @check
 def check_robust_gradient(attempt: Attempt) -> None:
     for size, tau in ((3, 0.5), (6, 0.2)):
-        similarity = torch.rand(size, size, requires_grad=True)
-        (expected,) = torch.autograd.grad(robust_loss(similarity, tau), similarity)
-        given = similarity.detach()
+        given = torch.rand(size, size)
+        expected = torch.func.grad(robust_loss)(given, tau)
         slips = {
             "The loss is a mean over B rows.": size * expected,
             "The chain rule leaves a factor of 1/τ.": tau * expected,
             "Divide by τ for the logits, and by B for the mean over the rows.": size * tau * expected,
+            "That is the gradient of InfoNCE.": ((given / tau).softmax(1) - torch.eye(size)) / (tau * size),
         }
-        slips |= {"That is the gradient of InfoNCE.": ((given / tau).softmax(1) - torch.eye(size)) / (tau * size)}
         hint = "Compare your result with autograd's, entry by entry. Each S_ik changes every p_ij of its row."
         expect_close(attempt(given, tau), expected, hint, slips=slips)

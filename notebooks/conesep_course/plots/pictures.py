@@ -61,7 +61,10 @@ def retrieval_figure(
     for query in queries:
         reference, text, target = dataset.evaluation[0].triplets[query].tolist()
         for model, best in found.items():
-            label = f"{model}: rank {ranks[model][query] + 1}" if ranks else model
+            label = model
+            if ranks:  # a target that is also the excluded reference comes after the whole gallery
+                rank = int(ranks[model][query]) + 1
+                label += f": rank {rank}" if rank <= len(dataset.evaluation[0].gallery) else ": not ranked"
             retrieved = best[query].tolist()
             also_fit = [
                 image for image in retrieved if image not in (-1, target) and subjects[image] == subjects[target]

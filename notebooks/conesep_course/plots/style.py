@@ -17,15 +17,20 @@ from matplotlib.text import Text
 
 # Okabe and Ito's colour-blind-safe palette. These four mean a kind of noise, and nothing else.
 KIND_COLOURS = {"clean": "#009E73", "reference": "#56B4E9", "text": "#D55E00", "target": "#CC79A7"}
+KIND_COLOURS |= {  # the realistic kinds take the colour of a part that they spoil
+    "wrong_word": KIND_COLOURS["text"],
+    "vague_text": KIND_COLOURS["text"],
+    "near_target": KIND_COLOURS["target"],
+    "reversed": KIND_COLOURS["reference"],
+    "several": KIND_COLOURS["reference"],
+}
 KIND_LABELS = {"clean": "clean", "reference": "wrong reference", "text": "wrong text", "target": "wrong target"}
 KIND_LABELS |= {"wrong_word": "one wrong word", "vague_text": "says nothing", "near_target": "a near neighbour"}
 KIND_LABELS |= {"reversed": "reversed", "several": "several parts wrong"}
-KIND_COLOURS |= dict.fromkeys(("wrong_word", "vague_text"), KIND_COLOURS["text"])  # each as the part that it spoils
-KIND_COLOURS |= {
-    "near_target": KIND_COLOURS["target"],
-    **dict.fromkeys(("reversed", "several"), KIND_COLOURS["reference"]),
-}
-BLUE, AMBER, INK, GREY = "#0072B2", "#E69F00", "#222222", "#8C8C8C"  # for everything else
+BLUE = "#0072B2"  # this and the next three are for everything else
+AMBER = "#E69F00"
+INK = "#222222"
+GREY = "#8C8C8C"
 WIDTH = 9.0  # inches
 
 matplotlib.rcParams.update(
@@ -46,14 +51,15 @@ matplotlib.rcParams.update(
 
 
 def panels(title: str, columns: int = 1, rows: int = 1, height: float = 3.6) -> tuple[Figure, list[Axes]]:
-    """A figure whose title states its finding, and its axes row by row."""
+    """Return a figure whose title states its finding, and its axes row by row."""
     figure = Figure(figsize=(WIDTH, height), layout="constrained")
     figure.suptitle(title, wrap=True)
     return figure, list(figure.subplots(rows, columns, squeeze=False).flat)
 
 
 def as_png(figure: Figure, dpi: int = 90, description: str | None = None) -> bytes:
-    buffer, metadata = io.BytesIO(), {"Software": None, "Description": description}
+    buffer = io.BytesIO()
+    metadata = {"Software": None, "Description": description}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # `outputs` spells such texts out
         figure.savefig(buffer, format="png", dpi=dpi, facecolor="white", metadata=metadata)
@@ -61,29 +67,29 @@ def as_png(figure: Figure, dpi: int = 90, description: str | None = None) -> byt
 
 
 def described(figure: Figure) -> str:
-    """For a screen reader: the figure's title, and then those of its panels."""
+    """Describe a figure for a screen reader, by its title and then those of its panels."""
     titles = [figure.get_suptitle(), *(axes.get_title(side) for axes in figure.axes for side in ("left", "center"))]
     return ". ".join(" ".join(title.split()).rstrip(".") for title in dict.fromkeys(titles) if title) + "."
 
 
 def outputs(figure: Figure, name: str) -> dict[str, object]:
-    """The figure by MIME type. Texts that its font cannot draw stand under it, where the browser draws them."""
+    """Return the figure by MIME type. Texts that its font cannot draw stand under it, for the browser to draw."""
     png = as_png(figure, description=described(figure))  # the website reads it from there
     known = get_font(findfont(FontProperties())).get_charmap()
     texts = dict.fromkeys(text.get_text().replace("\n", " ") for text in figure.findobj(Text))
     bundle: dict[str, object] = {"image/png": png, "text/plain": f"<figure {name}>"}
-    if undrawn := [text for text in texts if any(ord(sign) not in known for sign in text)]:
+    undrawn = [text for text in texts if any(ord(sign) not in known for sign in text)]
+    if undrawn:
         listed = "".join(f'<li dir="auto">{escape(text)}</li>' for text in undrawn)
         image = f'<img alt="{escape(described(figure))}" src="data:image/png;base64,{b64encode(png).decode()}">'
         bundle["text/html"] = f'{image}<div class="mathjax_ignore">The texts with boxes read:<ol>{listed}</ol></div>'
     return bundle
 
 
-def show(
-    figure: Figure, name: str, alternatives: dict[str, object] | None = None, handle: DisplayHandle | None = None
-) -> None:
-    """Display it, with any richer `alternatives` by MIME type. Under `make figures`, also write NAME.png for slides."""
-    if folder := os.environ.get("CONESEP_FIGURES"):
+def show(figure: Figure, name: str, handle: DisplayHandle | None = None) -> None:
+    """Display a figure, through a `handle` if it is to be redrawn. Under `make figures`, also write NAME.png."""
+    folder = os.environ.get("CONESEP_FIGURES")
+    if folder:
         Path(folder, f"{name}.png").write_bytes(as_png(figure, dpi=140))
-    bundle, notes = outputs(figure, name) | (alternatives or {}), {"image/png": {"alt": described(figure)}}
-    (handle.display if handle else display)(bundle, metadata=notes, raw=True)
+    send = handle.display if handle else display
+    send(outputs(figure, name), metadata={"image/png": {"alt": described(figure)}}, raw=True)
