@@ -21,10 +21,11 @@
 # coat, but in red. The model learns from **triplets** of a reference image, a text that says what to change, and the
 # target image. It can also learn from plain image-text **pairs**.
 #
-# On the built-in data, we make a share σ (`sigma`) of the triplets wrong on purpose, and train ConeSep (`conesep`),
-# which is built to resist them. On your own table we add no such **noise**, and train our extension `conesep_plus`.
-# The baseline is InfoNCE (`infonce`), the ordinary loss for retrieval, which trusts every triplet. It learns the wrong
-# ones by heart as it goes on, so where training is cheap we also give it the help of early stopping (`infonce_early`).
+# On the built-in pictures of clothes (`wardrobe`), we make a share σ (`sigma`) of the triplets wrong on purpose, and
+# train ConeSep (`conesep`), which is built to resist them. On your own table we add no such **noise**, and train our
+# extension `conesep_plus`. The baseline is InfoNCE (`infonce`), the ordinary loss for retrieval, which trusts every
+# triplet. Under heavy noise it gets worse as it learns the wrong ones by heart, so where training is cheap we also
+# give it the help of early stopping (`infonce_early`).
 #
 # **The report on this run comes first**, and the lesson on how ConeSep works follows it.
 
@@ -72,7 +73,7 @@ options = {}  # the settings of your own method, as a dict or JSON
 compare_with = "infonce"  # the baseline to train on the same noise, or none; infonce brings infonce_early with it
 seed = 0  # decides the noise, the first weights and the batches
 epochs = "auto"  # 20 on wardrobe or with blip2, 8 with siglip or hf:, otherwise 12; more for a small table of your own
-batch_size = "auto"  # rows in a step; 128, or fewer for a small table of your own
+batch_size = "auto"  # rows in a step; 128, or fewer for a very small table of your own
 learning_rate = "auto"  # the peak of the schedule; suited to the backbone
 weight_decay = 0.05  # of the AdamW optimiser
 dropout = "auto"  # the rate of the composer's dropout layers; auto keeps its own
@@ -370,8 +371,9 @@ compare_with_library()
 #
 # The call to `train` at the top of this notebook minimises this loss, and saves a checkpoint after each epoch, from
 # which a stopped run resumes. The next figure shows each term of the run's loss, with its weight. Under ConeSep,
-# `inter` gives way to `unlearning` when the warm-up ends, and `robust` drops because it covers only the clean rows.
-# The other terms include $w$, so they can rise simply because the model is getting better.
+# `inter` gives way to `unlearning` when the warm-up ends, and `robust` then covers only the clean rows. `intra` jumps,
+# because two terms now compete: $L_{ul}$ draws queries towards anchors, and $L_{intra}$ holds them apart. The small
+# terms include $w$, so they can also rise simply because the model is getting better.
 
 # %%
 show(run_plots.loss_figure(run), "04_losses")
@@ -390,13 +392,18 @@ show(run_plots.loss_figure(run), "04_losses")
 # %% tags=["nbval-ignore-output"]
 show(run_plots.fidelity_figure(run), "04_fidelity")
 report.say({"In this run": report.noise_found(run)})
+if UNDER_TEST:
+    kept = run.verdict.clean.float()
+    assert kept[run.record.is_clean].mean() > 0.98 and 0.25 < kept[~run.record.is_clean].mean() < 0.48
 
 # %% [markdown]
 # ### Why the labels are soft
 #
-# The partition errs in both directions. It calls some right triplets noisy, and it keeps many wrong ones, above all
-# those with a wrong text or reference, whose other part still fits the target. A hard label would stake everything on
-# the partition: it would put full weight on a wrong target, or send a good query all the way to its anchor.
+# The partition makes mistakes. At the default settings, the trained model calls almost no right triplet noisy, but it
+# keeps about a third of the wrong ones. Most of those have a wrong text or reference, so the other part still fits the
+# target. Earlier in training, a right triplet that the model has not yet learned can be called noisy too. A hard label
+# would stake everything on the partition: it would put full weight on a wrong target, or send a good query all the way
+# to its anchor.
 #
 # The soft label limits the harm in two ways. First, only a share $1 - \gamma$ of it is the hard label, and the rest
 # follows what the model already finds similar. A right triplet that is called noisy is barred from its own target, but
