@@ -11,7 +11,7 @@ from tiny_datasets import write_embeddings
 from torch.testing import assert_close
 
 from conesep_course.studies import ablations
-from conesep_lib import prepare
+from conesep_lib import gfq, prepare
 from conesep_lib.methods.conesep import ConeSep
 from conesep_lib.methods.conesep_plus import ConeSepPlus
 from conesep_lib.studies.plans import ImageOnly, TextOnly
@@ -49,6 +49,28 @@ def test_each_judge_keeps_the_rows_that_its_rule_names(monkeypatch):
         trainer = varied(variant, partition="threshold", omega=0.3)
         kept[variant] = trainer.method.select(trainer.composer, trainer.data.batch(torch.arange(6)), matching).tolist()
     assert [sum(rows) for rows in kept.values()] == [1, 4, 2] and all(rows == sorted(rows) for rows in kept.values())
+
+
+def test_a_judge_over_epochs_remembers_a_rows_earlier_visits():
+    trainer = varied(ablations.JudgedOverEpochs)
+    method, batch = trainer.method, trainer.data.batch(torch.arange(3))
+    method.boundary = lambda *_: torch.tensor(0.0)
+    method.split = lambda fidelity: fidelity
+    visits = torch.tensor([[0.9, 0.1, 0.5], [0.2, 0.3, 0.5]])
+    found = [method.select(trainer.composer, batch, matching) for matching in visits]
+    assert_close(found[1], gfq.fidelity(visits, torch.tensor(0.0)).mean(0))
+
+
+def test_a_judge_without_dropout_decides_alike_on_every_training_pass():
+    plain = synthetic.trainer()
+    composer, batch = plain.composer.train(), plain.data.batch(torch.arange(32))
+    method = ablations.JudgedWithoutDropout(plain.config, plain.data, composer)
+    method.split = lambda fidelity: fidelity
+    found = []
+    for _ in range(2):
+        method.generator.manual_seed(0)
+        found.append(method.select(composer, batch, method.similarity(composer, batch).diagonal()))
+    assert found[0].any() and found[0].equal(found[1]) and composer.training
 
 
 def balanced(similarity, closed):
