@@ -107,7 +107,7 @@ def test_only_what_is_missing_is_trained(base, folder, trained, tmp_path):
 
 
 def test_a_row_has_the_scores_of_the_same_run_alone(folder):
-    base = Config(dataset="embeddings", data_root="a.npz", epochs=1, device="cpu")  # the batch size is left at auto
+    base = Config(dataset="embeddings", data_root="a.npz", epochs=1, device="cpu")  # the rest is left at auto
     (row,) = Grid(base, folder).run(Selection(**ONE_CELL))["main"].to_dict("records")
     run = train(prepare(base.replace(method="robust", sigma=0.8, learning_rate=row["learning_rate"])))
     assert row["score"] == pytest.approx(run.metrics["score"], abs=1e-4)
@@ -212,7 +212,7 @@ def test_a_recorded_noise_gives_a_table(base, command, folder):
     command("--noises=first/noise.csv", "--sigmas=all")
     table = read_table(folder, "main")
     assert len(table) == 2 and table["noise"].str.startswith("recorded").all()
-    assert table["wrong_share"].tolist() == pytest.approx([(~first.record.is_clean).double().mean()] * 2, abs=1e-4)
+    assert set(table["wrong_share"]) == {first.config.sigma} == set(read_table(folder, "tuning")["sigma"])
 
 
 def test_each_value_of_options_keeps_its_row_in_the_latex_table(command, trained, folder):

@@ -112,7 +112,7 @@ class Grid:
         experiment = prepare(self.base)  # this fills the feature cache, before the workers need it
         self._bench = Bench(experiment)
         # These can follow the number of rows, and tuning, which has fewer rows, must use the same ones.
-        self.base = self.base.replace(epochs=experiment.config.epochs, batch_size=experiment.config.batch_size)
+        self.base = self.base.replace(**experiment.config.model_dump(include={"epochs", "warmup_epochs", "batch_size"}))
         chosen = selection.trials(self.base, experiment.composer_class.knows_alignment, experiment.dataset.task)
         self._pool = ProcessPoolExecutor(self.workers, get_context("spawn"), _start_worker)  # none starts until needed
         try:
