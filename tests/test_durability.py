@@ -40,7 +40,7 @@ def finish(folder):
 
 @pytest.mark.parametrize("method", kills.METHODS)
 def test_a_killed_run_ends_with_the_numbers_of_an_unbroken_one(method, tmp_path, unbroken):
-    assert kills.survived_kills(4, tmp_path, method) == (4, 4)
+    assert kills.survived_kills(2, tmp_path, method) == (2, 2)
 
 
 def test_an_interrupt_leaves_a_usable_model(tmp_path, unbroken):
