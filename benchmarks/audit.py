@@ -29,15 +29,16 @@ def measure(name: str, data_root: str, backbone: str, noise: str, seed: int) -> 
             paths = [Path(folder, f"{image}.png") for image in dataset.images.names]
             for image, path in enumerate(paths):
                 dataset.images.open(image).save(path)
-        names, images = [str(path) for path in paths], dataset.images if noise == "realistic" else None
-        table = noisy_table(triplets, names, dataset.texts, seed, images)
+        images = dataset.images if noise == "realistic" else None
+        table = noisy_table(triplets, [str(path) for path in paths], dataset.texts, seed, images)
         path = write_table(Path(folder, "table.csv"), table)
         result = audit(prepare_table(data_root=path, backbone=backbone, run_dir=Path(folder, "run")))
     ranked = ranked_rows(result)
     wrong = ranked["planted"] != "clean"
     print(f"{name}, {backbone}, {noise}: {len(ranked):,} rows\n{marks(ranked).round(3).to_string()}")
     print(f"Wrong among the worst 100: {wrong.head(100).sum()}. Among the worst 1,000: {wrong.head(1000).sum()}.")
-    print(result.advice, f"In truth: {wrong.mean():.0%}, and {wrong.head(result.stop_after or 0).sum()}.")
+    print(f"Flagged: {result.stop_after:,}, of which {wrong.head(result.stop_after).sum():,} are wrong.", end=" ")
+    print(f"Taken for placeholders: {int(result.placeholder.sum())}.")
 
 
 def main() -> None:
