@@ -18,7 +18,9 @@ from conesep_lib.methods import chosen_method
 from conesep_lib.runs.folder import RunFolder
 
 LABEL_WIDTH = 256  # of the vector that stands for a class
-PAIR_EPOCHS = 4  # to rank pairs, a network needs fewer than to search with
+FEWEST_EPOCHS = 5
+MOST_EPOCHS = 12
+PAIRS_SEEN = 50_000  # over all its epochs; a network needs fewer to rank pairs than to search with
 
 
 def prepare_table(*, folds: int = FOLDS, **settings: Any) -> Experiment:
@@ -58,7 +60,10 @@ def find_wrong(images: Any, texts: Any, references: Any = None, shared_space: bo
         raise ConeSepError("find_wrong: images has one number a row, and needs vectors. Class labels go in texts.")
     dataset = embeddings.from_arrays("find_wrong", arrays, shared_space)
     image_pairs(dataset)
-    config = Config(dataset="embeddings", data_root="arrays", epochs=PAIR_EPOCHS if dataset.of_pairs else "auto")
+    config = Config(dataset="embeddings", data_root="arrays", epochs=MOST_EPOCHS)
+    if dataset.of_pairs:  # InfoNCE learns fastest, and so short a training leaves it little time to memorise
+        epochs = min(max(PAIRS_SEEN // len(dataset.rows), FEWEST_EPOCHS), MOST_EPOCHS)
+        config = config.replace(method="infonce", epochs=epochs)
     with torch.random.fork_rng(devices=[]):
         found = audit(Experiment(config, encode(dataset, config))).to_frame()
     return found if index is None else found.set_axis(index)
