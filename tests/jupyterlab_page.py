@@ -65,16 +65,10 @@ def wait_for_kernel(page):
 
 
 def command(page, name):
-    """Returns once it has been carried out."""
+    """Run one of JupyterLab's commands, and return once it has been carried out."""
     page.evaluate(f"window.jupyterapp.commands.execute('{name}').then(() => null)")
 
 
 def restart_kernel(page):
     page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
     wait_for_kernel(page)
-
-
-def run_cell(page, words):
-    """The code cell that holds these words."""
-    page.locator(".jp-CodeCell .jp-InputArea", has_text=words).locator(".jp-InputPrompt").click()
-    command(page, "notebook:run-cell")

@@ -1,94 +1,81 @@
-"""Lesson 06 in a real JupyterLab."""
+"""Lesson 06's review in a real JupyterLab, where a click can arrive long after it was made."""
 
 import os
+from pathlib import Path
 
-import jupytext
-import pandas as pd
+import nbformat
 import pytest
-from jupyterlab_page import CHROMIUM, command, open_notebook, restart_kernel, run_cell
-from lesson_tools import NOTEBOOKS
-from PIL import Image
+from colour_table import chain, prepared  # noqa: F401
+from jupyterlab_page import CHROMIUM, command, open_notebook
 from playwright.sync_api import expect
-from tiny_models import write_tiny_hf_clip
+from review_desk import Desk
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="no Chromium")]
 expect.set_options(timeout=60_000)
 
+REVIEW = f"""
+import sys, time
+from pathlib import Path
+sys.path.append({str(Path(__file__).parent)!r})
+from colour_table import ColourEncoder
+from review_desk import Desk
+from conesep_course.plots.review_widgets import ReviewWidget
+from conesep_lib.audit import prepare_table
+from conesep_lib.backbones.base import Backbone
 
-def errors(page):
-    return page.locator("[data-mime-type='application/vnd.jupyter.stderr']", has_text="Error").all_inner_texts()
+Backbone.load = lambda self, device: ColourEncoder(device)
+desk = Desk(prepare_table(data_root="table.csv", backbone="small", device="cpu", epochs=1, run_dir="run"))
+ReviewWidget(desk.result, desk.review).show()
+"""
+BUSY = """
+print("busy", flush=True)
+while not Path("ann.csv").exists():
+    time.sleep(0.1)
+desk.review.read_typed("ann.csv")
+"""
 
 
-def test_the_whole_job_on_a_table_audit_review_restart_export_compare(tmp_path, monkeypatch):
-    monkeypatch.setenv("CONESEP_CACHE", str(tmp_path / "cache"))
-    for number in range(41):
-        Image.new("RGB", (40, 30), (6 * number, 90, 250 - 6 * number)).save(tmp_path / f"{number}.png")
-    rows = [(f"{number}.png", f"是红色的 $5 or $9 <b>{number}", f"{number + 1}.png", "ann") for number in range(40)]
-    pd.DataFrame(rows, columns=["reference", "text", "target", "author"]).to_excel(tmp_path / "mine.xlsx", index=False)
-    before = (tmp_path / "mine.xlsx").read_bytes()
-    (tmp_path / "notebooks").mkdir()
-    lesson = tmp_path / "notebooks" / "06_your_own_data.ipynb"
-    notebook = jupytext.read(NOTEBOOKS / "06_your_own_data.py")
-    (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", []))
-    backbone = write_tiny_hf_clip(tmp_path / "clip")
-    parameters.source += (
-        f"\ndata_root, run_dir, backbone = '../mine.xlsx', '../run', {backbone!r}\nepochs = folds = seeds = 2"
-    )
-    jupytext.write(notebook, lesson)
+def button(within, name):
+    return within.get_by_role("button", name=name, exact=True)
 
-    with open_notebook(lesson, tmp_path) as page:
-        cards, outputs = page.locator(".review-row"), page.locator(".jp-OutputArea")
 
-        def button(within, name):
-            return within.get_by_role("button", name=name, exact=True)
+def test_no_click_is_lost_or_put_on_another_row(prepared, tmp_path):
+    desk = Desk(prepared([(first, f"是 $5 or $9 <b>{text}", last) for first, text, last in chain(12)]))
+    ann = desk.open_new_audit()
+    cells = [nbformat.v4.new_code_cell(source) for source in (REVIEW, BUSY)]
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), tmp_path / "review.ipynb")
 
-        def enter(card, box, words):
-            cards.nth(card).get_by_label(box).fill(words)
-            cards.nth(card).get_by_label(box).press("Enter")
-
-        command(page, "notebook:run-all-cells")
-        assert errors(page) == [] and outputs.filter(has_text=f"data_root is {tmp_path}").count() == 1
-        assert page.locator("mjx-merror").count() == 0
-        expect(outputs.filter(has_text="Nothing is decided yet")).to_have_count(1)
-        search = page.locator(".jp-CodeCell", has_text="search_box(index")
-        search.get_by_label("text").fill("is blue 🙂")
-        button(search, "Search").click()
-        expect(search.locator(".search-results")).to_contain_text("is blue 🙂")
-        expect(search.locator(".search-results img")).to_have_count(6)
-        search.get_by_label("reference").fill("")
-        page.wait_for_timeout(500)
-        button(search, "Search").click()
-        expect(search.locator(".search-results")).to_contain_text("Give a reference")
-
-        expect(cards.first).to_contain_text("是红色的 $5 or $9 <b>")
-        button(cards.nth(0), "Drop").click()
+    with open_notebook(tmp_path / "review.ipynb", tmp_path, height=2200) as page:
+        cards = page.locator(".review-row")
+        command(page, "notebook:run-cell-and-select-next")
+        expect(cards.first).to_contain_text("是 $5 or $9 <b>text 0")
+        cards.nth(0).get_by_label("new text").fill("is red, target: a younger buyer")
+        button(cards.nth(0), "Keep").click()
         button(cards.nth(1), "Exchange").click()
-        expect(cards.nth(1)).to_contain_text("decided: exchange")
-        enter(2, "new text", "أحمر")
-        expect(cards.nth(2)).to_contain_text("decided: text: أحمر")
-        enter(2, "new target", "nowhere.png")
-        expect(cards.nth(2).get_by_role("alert")).to_contain_text("nowhere.png does not exist")
-        enter(2, "new target", "0.png")
-        expect(cards.nth(2)).to_contain_text("decided: text: أحمر; target: 0.png")
-        button(cards.nth(3), "Drop").dblclick()
-        expect(cards.nth(3)).to_contain_text("decided: drop")
+        cards.nth(1).get_by_label("new text").fill("أحمر")
+        cards.nth(1).get_by_label("new text").press("Enter")
+        expect(cards.nth(1)).to_contain_text("This replaced “exchange”")
+        button(cards.nth(2), "Drop").dblclick()
+        expect(cards.nth(2)).to_contain_text("decided: drop")
         button(page, "Undo").click()
-        expect(cards.nth(3)).not_to_contain_text("decided")
-        cards.nth(3).get_by_label("new text").fill("no Enter")
+        expect(cards.nth(2)).to_contain_text("undecided")
+
+        # These clicks wait for the kernel, which first reads a colleague's decision on one of their rows.
+        page.locator(".jp-InputPrompt").nth(1).click()
+        page.evaluate("void window.jupyterapp.commands.execute('notebook:run-cell')")
+        expect(page.locator(".jp-OutputArea").nth(1)).to_contain_text("busy")
         button(page, "Next").click()
-        expect(outputs.filter(has_text="Rows 6 to 10 of 40. Decided and saved: 4")).to_have_count(1)
-
-        restart_kernel(page)
-        command(page, "notebook:run-all-cells")
-        expect(cards.nth(3)).to_contain_text("decided: text: no Enter")
+        button(cards.nth(3), "Drop").click()
         button(cards.nth(4), "Drop").click()
-        expect(cards.nth(4)).to_contain_text("decided: drop")
-        run_cell(page, "comparison = compare")
-        expect(outputs.filter(has_text="Wrote 38 rows")).to_contain_text("untrained")
-        assert errors(page) == []
+        ann.save(tmp_path / "saving.csv", {6: "exchange"}).rename(tmp_path / "ann.csv")
+        expect(page.get_by_role("alert").filter(has_text="Conflicts: line 6")).to_be_visible()
+        assert desk.review.conflicts == {6: ["exchange", "drop"]}
 
-    cleaned = pd.read_csv(tmp_path / "run" / "cleaned.csv")
-    assert list(cleaned) == ["reference", "text", "target", "author"]
-    assert cleaned["target"][cleaned["text"] == "أحمر"].tolist() == ["../0.png"]
-    assert all((tmp_path / "run" / path).is_file() for path in cleaned["target"])
-    assert (tmp_path / "mine.xlsx").read_bytes() == before
+        button(page, "Show conflicts").click()
+        expect(button(page, "Use “exchange”")).to_be_visible()
+        button(page, "Use “drop”").click()
+        expect(cards.first).to_contain_text("decided: drop")
+
+    assert desk.decided() == {2: "text: is red, target: a younger buyer", 3: "text: أحمر", 5: "drop", 6: "drop"}
+    assert not desk.review.conflicts
