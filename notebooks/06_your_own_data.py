@@ -33,41 +33,37 @@
 # explain how that ranking is computed, correct the worst rows, measure fairly what the corrections gained, and search
 # with the resulting model. The audit is this course's own method, and is not in the paper.
 #
-# **It assumes** lesson 00 (triplets, noise and the contrastive loss) and Bayes' rule. **It takes** about 45 minutes
-# to read, and several minutes to run on an idle CPU, because it trains 18 small models. A busy CPU can need several
-# times as long. The first run is the slowest, because every image must be encoded.
+# **It assumes** lesson 00 (triplets, noise and the contrastive loss) and Bayes' rule. **It takes** about 40 minutes
+# to read, and a few minutes to run on an idle CPU, because it trains 18 small models. The first run is the slowest,
+# because every image must be encoded.
 #
 # The lesson is also a tool, and it never changes your table. If you leave `data_root` empty, the lesson works on a
 # practice table whose mistakes we know. To use your own table, set `data_root` in the next cell and run every cell, or
 # run this command in a terminal:
 #
 # ```sh
-# papermill notebooks/06_your_own_data.ipynb out.ipynb -p data_root my/triplets.csv -p backbone siglip -p run_dir runs/mine
+# papermill notebooks/06_your_own_data.ipynb out.ipynb -p data_root my/triplets.csv -p run_dir runs/mine
 # ```
 #
-# `data_root` is the only parameter that you must set. The command above also chooses a folder for the results, and a
-# **backbone**, which is the pretrained network that turns your images and texts into vectors. CLIP and SigLIP
-# (`siglip`) are two backbones that were pretrained to match images with texts.
-#
-# You can leave the other parameters as they are for now. Their comments use some words that come later: section 2
-# explains *held out*, section 4 explains *folds*, and section 6 explains the *review*. The name `04_train` means
-# lesson 04.
+# `data_root` is the only parameter that you must set, and `auto` means the same here as in lesson 04 (`04_train`).
+# Your images and texts are turned into vectors by a pretrained network, the **backbone**. By default that is SigLIP,
+# which was trained to match images with texts. For a quicker first look on a CPU, set `backbone` to `small`.
 #
 # Sections 3 and 5 explain the mathematics. If you only want to clean a table, you need not read them, but do run their
-# cells. After you change a parameter, a cell that would use values made with the old setting prints an "Out of date"
-# note, which names the cells to run again.
+# cells. The text describes the practice table with the default parameters. After you change anything, run all the
+# cells below it, because a widget keeps the values that it was made with.
 
 # %% tags=["parameters"]
 data_root = ""  # a table of triplets or pairs, such as a CSV or .xlsx file; empty for the practice table
 encoding = "utf-8"  # of the table's text, such as cp1252 or utf-16
 columns = ""  # the reference, text and target columns, or the image and text columns, if their names are unusual
 group_by = ""  # a column by which to summarise the audit, such as who wrote the text
-backbone = "auto"  # small, siglip, or another of 04_train's; auto is small for the practice table and CLIP for yours
+backbone = "auto"  # small, siglip, or another of 04_train's; auto is small for the practice table, siglip for yours
 run_dir = ""  # where audit.csv, cleaned.csv and the model go; empty for a folder under runs/
 decisions = ""  # the file that keeps your review; empty for this table's own, under runs/reviews/
 missing_images = "error"  # error, or skip the rows whose images cannot be read
 folds = 4  # from 2 to 10; one model is trained for each
-method = "auto"  # how every model is trained, as in 04_train; auto is conesep for triplets, conesep_plus for pairs
+method = "auto"  # how every model is trained, as in 04_train; auto is conesep_plus
 seed = 0  # of the folds and the training, not of the rows held out for the score
 seeds = 3  # how many to train with, before and after cleaning
 epochs = "auto"  # for each model
@@ -95,7 +91,7 @@ from conesep_course.plots import audit_plots as plots
 from conesep_course.plots.pictures import triplet_figure
 from conesep_course.plots.review_widgets import ReviewWidget, search_box
 from conesep_course.plots.style import show
-from conesep_course.practice_table import marks, review_by_answer_key, write_wardrobe_table
+from conesep_course.practice_table import clean_by_answer_key, marks, write_wardrobe_table
 from conesep_lib import train
 from conesep_lib.audit import (
     Review,
@@ -110,7 +106,6 @@ from conesep_lib.audit import (
     write_audit,
     write_cleaned,
 )
-from conesep_lib.audit.doubt import MISTAKES
 from conesep_lib.composers.inference import embed_images, embed_queries
 from conesep_lib.evaluation import auroc
 from conesep_lib.similarity import cosines, paired_cosines
@@ -157,7 +152,9 @@ if practice:
     settings["backbone"] = "small" if backbone == "auto" else backbone
 experiment = prepare_table(**settings)
 review = Review(experiment, decisions)  # whatever you have decided so far; section 6 explains it
-table, features, tau = experiment.dataset, experiment.features, experiment.config.tau
+table = experiment.dataset
+features = experiment.features
+tau = experiment.config.tau
 triplets = table.rows[table.usable]  # [N, 3] indices of reference, text and target, for each row not skipped
 
 # %%
@@ -186,7 +183,7 @@ show(triplet_figure(table, triplets[:6], "The first rows of the table, which may
 run = train(experiment)
 print(", ".join(f"{name} {value:.1f}%" for name, value in run.metrics["recall"].items()), end=" ")
 print(f"for {table.counts['queries']:,} held-out rows, among {table.counts['gallery']:,} images")
-print(f"score {run.metrics['score']:.1f}; untrained {experiment.untrained.score:.1f}.", end=" ")
+print(f"score {run.metrics['score']:.1f}; untrained {experiment.untrained.score:.1f}")
 show(plots.search_figure(experiment, run.composer), "06_search")
 
 # %% [markdown]
@@ -201,8 +198,7 @@ show(plots.search_figure(experiment, run.composer), "06_search")
 #
 # The figure shows three held-out searches, with the easiest at the top. Each line has the reference and the text on
 # the left, and then the five images that the model ranks first. The row's own target stands apart on the far right,
-# and a blue frame marks it wherever it appears. The percentage in the title is R@5, not the score. A text in the
-# figure may make no sense, because nobody has corrected these rows.
+# and a blue frame marks it wherever it appears. A text may make no sense, because nobody has corrected these rows.
 #
 # The model is now saved in the **run folder**, the folder in which this lesson writes its results.
 #
@@ -316,6 +312,7 @@ assert_close(simple_doubt.cpu(), doubt.doubt(log_evidence), atol=2e-3, rtol=2e-3
 # The audit deals the rows into groups called **folds**. For each fold it trains a fresh composer on the other folds.
 # We call that composer the **fold's network**, and it judges only the fold that it never saw. Rows about the same two
 # images go into the same fold. Otherwise the network could memorise a row, and then find a repeat of that row clean.
+# The held-out rows of section 2 are judged too, but no fold's network trains on them.
 #
 # **The second weakness is that real mistakes are not random swaps.** Our hypotheses suppose that one part of the row
 # was replaced by the same part of a random row, which we call a **random swap**. A reversed row is not like that. It
@@ -332,14 +329,8 @@ assert_close(simple_doubt.cpu(), doubt.doubt(log_evidence), atol=2e-3, rtol=2e-3
 #   without making its row wrong.
 #
 # The **linear model** is fitted on the same rows as the fold's network. It has little room to memorise, so it makes a
-# useful second opinion. It joins the frozen features of a row's three parts into one vector, and fits a Gaussian
-# distribution to these vectors. The Gaussian's covariances record how the parts vary together, so its density is high
-# at a row whose parts fit each other.
-#
-# That density serves as the linear model's evidence for "clean". A wrong text would be independent of the two images.
-# So for "the text is wrong", the model sets the covariances between the text and the images to zero, and computes the
-# density again. It treats the reference and the target in the same way. Unlike the evidences of section 3, these four
-# densities are not ratios. That does no harm, because we only ever use one of them divided by another.
+# useful second opinion. It fits a Gaussian distribution to the features of the rows, and asks whether a row's three
+# parts vary together as they do in the other rows. Lesson 08 derives it.
 #
 # How should the clues be weighed against each other? We have no labels to learn from, but we can make some. The audit
 # takes rows of the table, and makes a **spoiled version** of each by giving it one known mistake. The original rows
@@ -359,43 +350,35 @@ assert_close(simple_doubt.cpu(), doubt.doubt(log_evidence), atol=2e-3, rtol=2e-3
 result = audit(experiment, folds)
 ranked = write_audit(experiment, result, review)  # the rows of audit.csv, as a DataFrame
 print(f"Wrote {run.path / 'audit.csv'}.\n{result.advice}")
-show(plots.doubt_figure(result.doubt), "06_doubt")
+show(plots.doubt_figure(result), "06_doubt")
 show(plots.worst_rows_figure(result), "06_worst")
 
 # %% [markdown]
+# The audit **flags** the rows that are doubtful enough to be worth reading, and its printed **advice** says how many
+# there are. That number is not an estimate of how many rows are wrong. The flags miss mistakes that look right, and
+# they include correct rows that the models cannot understand.
+#
 # The file `audit.csv` holds your rows, with the most doubtful row first. Beside each row it gives the row's `line` in
-# your file, its `doubt`, its most likely `problem` and sometimes a `proposal`. The column `problem` answers the
-# question "if this row is wrong, what is wrong with it?", so it is filled in even for the cleanest row. A proposal is
-# a suggested repair. It may be to exchange the two images. It may also be another text or another target, which the
-# fold's models find to fit the row better.
+# your file and its `doubt`. A flagged row also gets its most likely `problem`, and sometimes a `proposal`. A proposal
+# is a suggested repair. It may be to exchange the two images. It may also be another text or another target, which
+# the fold's models find to fit the row better.
 #
-# The printed message is the audit's **advice**: what share of the rows looks wrong, how many rows to read, and how
-# many of those to expect to be wrong. The share is only an estimate. It misses mistakes that look right, and it
-# counts correct rows that the models cannot understand. On the practice table, compare the estimate with the true
-# share, which is 20%. Bear in mind that half of our mistakes are near misses, which look almost right.
-#
-# In the histogram, the hump below 0 holds the rows that look clean, and the tail on the right holds the suspicious
-# rows. A narrow spike in the tail usually comes from the empty phrases, which all get nearly the same doubt. The line
-# at 0 is not a cut-off between right and wrong. Where most rows are clean, a row with a doubt just above 0 is still
-# probably clean, as section 5 will show. The histogram's title counts every row above 0, including those that are
-# probably clean. So that percentage is not an estimate of the share of wrong rows, and need not match the advice.
+# In the histogram, the hump below 0 holds the rows that look clean, and the tail on the right holds the flagged rows.
+# A narrow spike in the tail usually comes from the empty phrases, which all get nearly the same doubt.
 #
 # The second figure shows the six most doubtful rows. The heading above each row names its problem, so check whether
 # you agree. In a reversed row, the text describes the image on the left. The audit can be right that a row is wrong,
-# and still name the wrong problem. For example, one wrong word can turn "is black rather than orange" into "is orange
-# rather than orange". That text seems to describe the orange reference, so the row looks reversed.
+# and still name the wrong problem.
 #
-# Before you read single rows, look for patterns. The next cell groups the *doubted* rows, those with a doubt above 0,
-# by a column of your choice (`group_by`) and by image. If many doubted rows share an author or an image, you may have
-# found a fault in the way that the table was made, and can then fix many rows at once.
-#
-# In both summaries, `share` is the fraction of the group's rows that are doubted, and `usual problem` is the
-# commonest problem among those rows. The second summary lists each image under `picture`, and `odd` says whether that
-# image is unlike the table's other images. Look at the column `rows` too. An image that is used in only a few rows
-# can have all of them doubted by chance, so open the image before you blame it.
+# Before you read single rows, look for patterns. The next cell groups the rows by a column of your choice (`group_by`)
+# and by image. `doubted` counts a group's flagged rows, and `share` is their fraction of the group. If many flagged
+# rows share an author or an image, you may have found a fault in the way that the table was made, and can then fix
+# many rows at once. An image that is used in only a few rows can have all of them flagged by chance, so open the image
+# before you blame it.
 
 # %% tags=["nbval-ignore-output"]
-if grouping := group_by or ("captioner" if practice else ""):
+grouping = group_by or ("captioner" if practice else "")
+if grouping:
     print(by_column(result, grouping).head(10).to_string(), end="\n\n")
 print(by_picture(result).head(5).to_string())
 if practice and UNDER_TEST:  # the summary puts captioner C first
@@ -418,10 +401,10 @@ if practice and UNDER_TEST:  # the summary puts captioner C first
 #
 # The classifier learns by comparing the spoiled versions with the table's own rows. But it cannot assume that all of
 # the table's rows are clean, because some of them are wrong. So it treats the table as a *mixture*, in which an
-# unknown share $\pi_k$ of the rows has mistake $k$ and the rest are clean, and it estimates those shares too.
-# (Exercise 3 shows how shares can be estimated without labels.) The two near misses are an exception. They look so
-# much like clean rows that their shares cannot be estimated, so the audit assumes one similar text and one similar
-# target for every 50 clean rows.
+# unknown share $\pi_k$ of the rows has mistake $k$ and the rest are clean, and it fits those shares too.
+# (Exercise 3 shows how that can be done without labels.) Near misses look so much like clean rows that any share of
+# them would fit, so the audit assumes one similar text and one similar target for every 50 clean rows. The shares are
+# therefore good enough to weigh the mistakes against each other, but not to count the wrong rows.
 #
 # We assign each mistake to the one part of the row that it spoils. A reversed row spoils both images, and by
 # convention we assign it to the reference. For each part $p$, we add up the ratios of its mistakes. Each ratio is
@@ -439,16 +422,11 @@ if practice and UNDER_TEST:  # the summary puts captioner C first
 mistakes = result.mistakes  # the names of the seven kinds; pairs have fewer
 rho = result.log_ratio.double().exp()  # [N, 7]
 pi = result.shares[1:].double()  # [7]; shares[0] is the share of clean rows
-spoils = torch.tensor([[MISTAKES[name][1] == part for part in doubt.PARTS] for name in mistakes])  # [7, 3]
+spoils = torch.tensor([[doubt.MISTAKES[name][1] == part for part in doubt.PARTS] for name in mistakes])  # [7, 3]
 
 by_classifier = 3 * (pi * rho) @ spoils.double() / pi.sum()  # [N, 3] for the reference, the text and the target
-print("Estimated shares:", ", ".join(f"{name} {share:.1%}" for name, share in zip(mistakes, pi, strict=True)))
 
 # %% [markdown]
-# The printed shares are the $\pi_k$. On the practice table, compare them with the truth, which is 5% for each of our
-# four kinds of mistake. Our reversed rows and empty phrases go by the same names here. The closest names for our wrong
-# words and look-alike targets are `similar text` and `similar target`, whose shares were assumed and not estimated.
-#
 # **Step 2: the direct opinion.** The fold's network and its linear model each give the four evidences of section 3.
 # We treat the two models as independent, and so multiply their evidences. The library keeps the logarithm of that
 # product in `result.of_swaps`. We divide the product for part $p$ by the product for a clean row. The result $D_p$ is
@@ -459,7 +437,7 @@ print("Estimated shares:", ", ".join(f"{name} {share:.1%}" for name, share in zi
 # $$
 #
 # **Step 3: the blend.** The direct opinion was derived for parts that are swapped at random, so it deserves more
-# weight in a table where such swaps are common. Let $f$ be the fraction of the estimated mistakes that are random
+# weight in a table where such swaps are common. Let $f$ be the fraction of the fitted mistakes that are random
 # references or random targets. The direct opinion gets a weight $w$, which is near 0 when $f$ is small. The weight
 # rises with $f$ until both reach one half, and stays at one half from then on. The shape of $w$ is a design choice,
 # and does not follow from any theory. The two opinions are then blended as a weighted geometric mean, $B_p$:
@@ -485,46 +463,34 @@ blended = by_classifier ** (1 - w) * direct**w  # [N, 3]
 d = blended.mean(1).log()  # [N]
 
 assert_close(blended.log().float(), result.evidence[:, 1:], atol=1e-3, rtol=1e-3)
-assert_close(d.float(), result.doubt, atol=1e-3, rtol=1e-3)
+assert_close(d.float(), doubt.doubt(result.evidence), atol=1e-3, rtol=1e-3)
 print(f"Random swaps are f = {f:.0%} of the mistakes, so the direct opinion has weight w = {w:.3f}.")
 if practice and UNDER_TEST:  # the direct opinion gets almost no weight
     assert w < 0.1
 
 # %% [markdown]
-# Our `d` equals the column `doubt` of `audit.csv`. We put no random swaps into the practice table, so there the direct
-# opinion gets almost no weight, and the doubt is nearly all the classifier's.
+# Our `d` is the column `doubt` of `audit.csv`, with one exception. If a picture such as an "image removed" card stands
+# in for many missing images, the audit calls it a *placeholder*, and puts its rows first by rule. We put no random
+# swaps into the practice table, so there the direct opinion gets almost no weight.
 #
-# The column `problem` always comes from the classifier alone. It groups the seven mistakes into five problems: a
-# random text and a similar text are both `text does not fit`, and a random target and a similar target are both
-# `wrong target`. The audit adds up $\pi_k \rho_k$ within each problem, and names the problem with the largest sum.
-#
-# **Step 5: from doubt to advice.** The doubt does not take into account how rare wrong rows are. Let $\pi_0$ be the
+# **Step 5: from doubt to flags.** The doubt does not take into account how rare wrong rows are. Let $\pi_0$ be the
 # share of clean rows. Before we look at a row, the odds that it is wrong are $(1 - \pi_0) / \pi_0$, which are called
-# the *prior odds*. Bayes' rule multiplies these odds by the ratio of the evidences, $e^d$. From the resulting odds we
-# get $P(\text{wrong})$, which we call the row's **chance** of being wrong:
+# the *prior odds*. Bayes' rule multiplies these odds by the ratio of the evidences, $e^d$:
 #
 # $$
 # \frac{P(\text{wrong})}{P(\text{clean})} = e^{d} \; \frac{1 - \pi_0}{\pi_0}
 # $$
 
 # %% tags=["nbval-ignore-output"]
-odds = d.exp() * pi.sum() / result.shares[0]
-chance = 1 / (1 + 1 / odds)  # [N] of being wrong
-
-assert_close(chance.float(), result.chance, atol=1e-3, rtol=1e-3)
-print(f"The mean chance is {chance.mean():.0%}, and {(chance >= 0.25).sum():,} rows have a chance of 25% or more.")
+odds = d.exp() * pi.sum() / result.shares[0]  # [N] of being wrong
+print(f"{(odds >= 1 / 3).sum():,} rows have odds of 1 to 3 or more, and the audit flagged {result.flagged.sum():,}.")
+if practice and UNDER_TEST:
+    assert (odds >= 1 / 3).ne(result.flagged).sum() <= 1  # rounding may move a row across the threshold
 
 # %% [markdown]
-# The advice of section 4 comes from these chances. The share of rows that "look wrong" is the mean chance. (You could
-# also estimate that share by adding up the seven shares printed in step 1. The two estimates need not be exactly the
-# same.)
-#
-# The rows to read are those with a chance of 25% or more. That threshold is our choice: below it, you would expect to
-# read more than four rows for each mistake that you find. The sum of those rows' chances is the number of wrong rows
-# to expect among them.
-#
-# In two cases the chances cannot be trusted, and the advice gives none of these numbers. One is a table of under 500
-# rows. The other is when the classifier can hardly tell the spoiled versions from the table's own rows.
+# A row is flagged if its odds are at least 1 to 3. That threshold is our choice: below it, you would expect to read
+# more than four rows for each mistake that you find. If the classifier can hardly tell the spoiled versions from the
+# table's own rows, the odds mean little, so they flag no row and the advice says why.
 #
 # ## 6. Review the most doubtful rows
 #
@@ -534,7 +500,8 @@ print(f"The mean chance is {chance.mean():.0%}, and {(chance >= 0.25).sum():,} r
 # you take it.
 #
 # For each row below you can **Keep** it, **Drop** it, **Exchange** its two images or **Take** the proposal. You can
-# also type a new text, a new target or both, and press Enter. **Clear** makes the row undecided again.
+# also type a new text, a new target or both, and press Enter. **Clear** makes the row undecided again, and **Undo**
+# takes back your last click.
 
 # %%
 ReviewWidget(result, review).show()
@@ -548,9 +515,8 @@ ReviewWidget(result, review).show()
 # Only the spreadsheet cells that you edited are read, so you can go on using the buttons above while the spreadsheet
 # is open.
 #
-# You might decide the same row in two different ways, once with a button and once in the spreadsheet. Neither
-# decision is lost. The decision that reached the file `review.path` first is the one that applies, and the row is
-# reported as a conflict. To settle the conflict, decide that row again.
+# A row may be decided in two ways, once with a button and once in a spreadsheet, perhaps by a colleague. That is a
+# **conflict**, and neither decision is lost. The first one stands until you press **Show conflicts** and choose.
 #
 # ## 7. Clean the table, and measure the gain
 #
@@ -566,48 +532,31 @@ ReviewWidget(result, review).show()
 # always scores two baselines: `infonce`, which is ordinary contrastive training, and the untrained model.
 #
 # If you are on the practice table and have decided nothing, we simulate a reviewer with the answer key, the column
-# `planted`. This reviewer reads as many rows as the audit advised, keeps the clean ones and corrects the wrong ones.
-# Its decisions and its cleaned table go into a folder of their own, `answer-key`. As soon as you decide a row
-# yourself, the cell uses your decisions instead.
+# `planted`. This reviewer reads the flagged rows, keeps the clean ones and corrects the wrong ones. Its cleaned table
+# goes into a folder of its own, `answer-key`. As soon as you decide a row yourself, the cell uses your table instead.
 
 # %% tags=["nbval-ignore-output"]
-review.read_typed()
-reviewed, cleaned = review, run.path / "cleaned.csv"
-if practice and not any(review.decisions):
-    reviewed, cleaned = Review(experiment, run.path / "answer-key/decisions.json"), run.path / "answer-key/cleaned.csv"
-    review_by_answer_key(reviewed, result, result.stop_after or 100)
-comparison = compare(experiment, write_cleaned(reviewed, cleaned), seeds) if any(reviewed.decisions) else None
+cleaned = write_cleaned(review, run.path / "cleaned.csv")  # this also reads what you have typed into audit.csv
+decided = any(review.decisions)
+if practice and not decided:
+    cleaned = clean_by_answer_key(experiment, result, run.path / "answer-key" / "cleaned.csv")
+comparison = compare(experiment, cleaned, seeds) if decided or practice else None
 print(comparison or "Nothing is decided yet. Review some rows above, and run this cell again.")
-if reviewed is not review and UNDER_TEST:  # the mean score is a little higher after cleaning
+if practice and not decided and UNDER_TEST:  # the mean score is a little higher after cleaning
     means = comparison.runs.query("model != 'untrained'").groupby("table")["score"].mean()
     assert 0 < means["after"] - means["before"] < 5
 
 # %% [markdown]
-# The line that begins "Wrote" counts the decisions of each kind. Here `text` and `target` count the rows that got a
-# new text or a new target.
-#
 # The columns `before` and `after` give the mean score over the seeds, with its standard deviation. The column `gain`
 # gives the mean difference, with a 95% confidence interval. If that interval includes 0, the gain is *within noise*:
 # these seeds cannot tell it from no gain at all. ("Noise" here means the variation from seed to seed, and not wrong
 # rows.)
 #
-# The sentences under the scores recommend the model with the highest mean score. They give its lead over the next
-# best model on the same table, again with a 95% interval. They then say for each trained model whether cleaning
-# helped.
+# The sentences under the scores recommend the model with the highest mean score. They recommend the cleaned table
+# unless cleaning clearly hurt, because that table is free of the mistakes that you found.
 #
-# Two things about the line `untrained` may surprise you. First, its mean can differ from the untrained score in
-# section 2. That score came from one seed, and each seed gives the composer other starting weights. Second, its
-# `before` and `after` can differ, although nothing was trained. The composer standardises its inputs with statistics
-# of the training rows, and cleaning changes those statistics slightly.
-#
-# On the practice table, the mean score is a little higher after cleaning. Before you believe a gain, check in the
-# column `gain` whether its interval includes 0. Three seeds are often too few to establish a small gain. If a gain is
-# within noise, raise `seeds` to narrow its interval.
-#
-# Look also at which model is recommended. ConeSep, the default `method` for triplets, was designed for wrong rows, but it need not
-# win. It treats half of every batch as wrong, whatever the true share is. Only a fifth of the practice table is
-# wrong, so ConeSep must distrust many clean rows, and it learns less from those rows. That is why the comparison
-# always includes ordinary training.
+# On the practice table, the mean score is a little higher after cleaning. Three seeds are often too few to establish a
+# small gain. If a gain is within noise, raise `seeds` to narrow its interval.
 #
 # ## 8. Save the recommended model, and search with it
 #
@@ -618,22 +567,20 @@ if reviewed is not review and UNDER_TEST:  # the mean score is a little higher a
 # the cleaned table is scored here on that table's own held-out rows, which have been corrected and so are easier.
 #
 # To search quickly we build an **index**, which stores the vector of every gallery image. Each search then has only
-# its own query to encode. The search box opens on the held-out row with the lowest doubt. Try your own text, with any
-# image of the table, or the path of any other image, as the reference.
+# its own query to encode. The search box opens on the held-out row with the lowest doubt. Try your own text, and any
+# image of the table or the path of any other image. With triplets, the image and the text form one query. With pairs
+# there are two boxes: a text finds images, and an image finds the table's texts.
 
 # %% tags=["nbval-ignore-output"]
 advised = comparison is not None and comparison.best[0] != "untrained"
 final = train_best(experiment, cleaned, comparison) if advised else run
 print(f"Searching with the {final.config.method} model, which load_run({final.path.as_posix()!r}) opens.")
 
-index = final.index(table.images.paths)  # or a folder, or PIL images
 held_out = table.held_out[table.usable]
-example_reference, example_text, _ = triplets[held_out][result.doubt[held_out].argmin()].tolist()
-search_box(index, table.images, None if table.of_pairs else example_reference, table.texts[example_text])
+search_box(final, experiment, triplets[held_out][result.doubt[held_out].argmin()].tolist())
 
 # %% [markdown]
-# The page `docs/search.md` shows how to search from your own program, and how to put `index.vectors` into a vector
-# database or into FAISS, a library for fast search among many vectors.
+# The page `docs/search.md` shows how to build an index and search it in your own program.
 #
 # ## 9. How good is the audit?
 #
@@ -644,14 +591,15 @@ search_box(index, table.images, None if table.of_pairs else example_reference, t
 # clean row, picked at random. A random ranking scores 0.5 and a perfect one scores 1. The printed table has a line
 # for each kind of mistake, and the line `any` takes all four kinds together. The table calls a text that says nothing
 # `vague_text`, one wrong word `wrong_word`, and a look-alike target `near_target`. The column `rows` counts the rows
-# with that mistake. The column `problem right` is the share of the wrong rows whose problem the audit named
-# correctly. The last column is the AUROC of section 3's simple doubt, computed with the same folds.
+# with that mistake. The column `problem right` is the share of the wrong rows that the audit flagged under the
+# right problem. The last column is the AUROC of section 3's simple doubt, computed with the same folds.
 
 # %% tags=["nbval-ignore-output"]
 if practice:
     marked = marks(ranked).drop(columns="suspect right")
     planted = ranked.sort_values("line")["planted"].to_numpy()
-    is_clean, simple = torch.tensor(planted == "clean"), doubt.doubt(result.by_network)
+    is_clean = torch.tensor(planted == "clean")
+    simple = doubt.doubt(result.by_network)
     marked["simple doubt"] = [
         auroc(-simple, is_clean, ~is_clean if kind == "any" else torch.tensor(planted == kind)) for kind in marked.index
     ]
@@ -659,22 +607,18 @@ if practice:
     show(plots.kinds_figure(ranked, result.stop_after), "06_marks")
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks of the sentences below
-if practice:
-    if UNDER_TEST:  # Nearly all of the hundred most doubtful rows are wrong
-        assert (ranked["planted"].head(100) != "clean").sum() >= 85
-    blatant, subtle = marked.loc[["reversed", "vague_text"]], marked.loc[["wrong_word", "near_target"]]
-    if UNDER_TEST:  # are found early, and with a higher AUROC than the simple doubt gives
-        assert (blatant["AUROC"] > 0.87).all() and (blatant["AUROC"] > blatant["simple doubt"]).all()
-    if UNDER_TEST:  # are much harder to find
-        assert subtle["AUROC"].between(0.55, blatant["AUROC"].min() - 0.05).all()
-    if UNDER_TEST:  # For those two kinds the extra clues add nothing
-        assert (subtle["AUROC"] < subtle["simple doubt"] + 0.02).all()
+if practice and UNDER_TEST:  # checks of the sentences below
+    assert (ranked["planted"].head(100) != "clean").sum() >= 85
+    blatant = marked.loc[["reversed", "vague_text"]]
+    subtle = marked.loc[["wrong_word", "near_target"]]
+    assert (blatant["AUROC"] > 0.87).all() and (blatant["AUROC"] > blatant["simple doubt"]).all()
+    assert subtle["AUROC"].between(0.55, blatant["AUROC"].min() - 0.05).all()
+    assert (subtle["AUROC"] < subtle["simple doubt"] + 0.02).all()
 
 # %% [markdown]
 # Both panels follow a reader who goes down the ranking. The left panel shows what share of each kind of mistake the
 # reader has met so far ("a near neighbour" is a look-alike target). The right panel shows what share of the last 50
-# rows read were wrong. Its vertical line, "stop here", marks the number of rows that the advice told us to read.
+# rows read were wrong. Its vertical line marks the last flagged row.
 #
 # Nearly all of the hundred most doubtful rows are wrong. Reversed rows and texts that say nothing (`vague_text`) are
 # found early, and with a higher AUROC than the simple doubt gives. One wrong word (`wrong_word`) and a look-alike
@@ -682,10 +626,8 @@ if practice:
 # extra clues add nothing, as you can see by comparing the columns `AUROC` and `simple doubt` on their two lines.
 # These numbers come from one seed, so do not read much into a difference of a few hundredths.
 #
-# We can check the advice too. It aims to stop where only 25% of the rows being read are wrong. In the right panel,
-# look at the height of the curve around the line "stop here". If the curve stays well above 25% beyond that line, the
-# advice stopped too early. This can happen because the audit assumes that near misses are rare, and in this table
-# they are not. That is why the advice tells you to read on for as long as you keep finding wrong rows.
+# In the right panel, wrong rows keep coming after the last flagged row, because near misses look almost clean. That is
+# why the advice tells you to read on for as long as you keep finding mistakes.
 #
 # **Expect less on real data.** If a table makes a mistake consistently, such as calling every teal garment green, the
 # models simply learn that mistake as the rule. With fewer than a few hundred rows the models have little to learn
@@ -713,8 +655,8 @@ if practice:
 #   labels gets no empty phrases. The linear model is another one, which finds the directions in which the images and
 #   the texts vary together. In step 3, $f$ is the fraction of the mistakes that are random texts.
 # - **Section 6.** There is nothing to exchange. A proposal is the text of the table that best fits the image, which for
-#   class labels is the predicted class. In a spreadsheet, `text: cat` corrects a label, and `target: PATH` replaces the
-#   image.
+#   class labels is the predicted class. You choose a new label from the table's own. In a spreadsheet, `text: cat`
+#   corrects a label, and `target: PATH` replaces the image.
 #
 # Pairs also let us test the audit on mistakes that we did not plant. In the public dataset CIFAR-10N, crowd workers
 # labelled small photographs whose true classes are known. The page `docs/pairs.md` reports how many of their wrong
@@ -819,7 +761,7 @@ check_noise_shares(noise_shares)
 # ```
 #
 # This is the expectation-maximisation (EM) algorithm for the weights of a mixture. The check gives your function
-# exact evidence. The evidence from a real model is only approximate, which is why the audit's advice says "roughly".
+# exact evidence. The evidence from a real model is only approximate, and so are the shares that follow from it.
 #
 # </details>
 #
@@ -838,8 +780,7 @@ check_noise_shares(noise_shares)
 # - The next lesson, 07, turns from triplets to image-text pairs, where the study of wrongly matched data (*noisy
 #   correspondence*) began. Lesson 08 then derives the linear model that this audit used, and trains with it.
 # - To compare training methods on your table, run lesson 04 with
-#   `-p dataset table -p data_root my/triplets.csv -p sigma 0`. The setting `sigma 0` stops that lesson from making any
-#   rows wrong on purpose.
+#   `-p dataset table -p data_root my/triplets.csv`.
 # - Northcutt, Jiang and Chuang, *Confident Learning: Estimating Uncertainty in Dataset Labels* (JAIR, 2021), finds
 #   wrong class labels from cross-validated predictions.
 # - Brodley and Friedl, *Identifying Mislabeled Training Data* (JAIR, 1999), is an early use of folds to filter a

@@ -12,6 +12,7 @@ from tiny_models import write_tiny_clip
 
 from conesep_course.exercises import audit as checks
 from conesep_lib import load_run
+from conesep_lib.audit import read_cleaned
 
 LESSON = "06_your_own_data"
 PLAUSIBLE_MISTAKES = {
@@ -68,8 +69,10 @@ def test_papermill_audits_images_with_class_labels(tmp_path, monkeypatch):
     (tmp_path / "labels.csv").write_text("\n".join(["image,label", *rows]))
     write_tiny_clip(tmp_path / "clip")
     parameters = {"data_root": "labels.csv", "backbone": "local-dir:clip", "run_dir": "run", "epochs": 2, "folds": 2}
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / "cleaned.csv").write_text("image,label\n")  # from decisions that have since been cleared
 
-    papermill.execute_notebook(
+    notebook = papermill.execute_notebook(
         NOTEBOOKS / f"{LESSON}.ipynb", tmp_path / "out.ipynb", parameters, cwd=tmp_path, progress_bar=False
     )
 
@@ -77,3 +80,9 @@ def test_papermill_audits_images_with_class_labels(tmp_path, monkeypatch):
         found = list(csv.DictReader(file))
     assert sorted(f"{row['image']},{row['label']}" for row in found) == sorted(rows)
     assert load_run(tmp_path / "run").config.method == "conesep_plus"
+    assert read_cleaned(tmp_path / "run" / "cleaned.csv")["image"].tolist() == [f"../{n}.png" for n in range(40)]
+    pages = [
+        output.get("data", {}).get("text/html", "") for cell in notebook.cells for output in cell.get("outputs", [])
+    ]
+    by_text, by_image = (page for page in pages if "search-results" in page)
+    assert by_text.count("<img") == 5 and by_image.count("<img") == 1 and "red (" in by_image and "green (" in by_image
