@@ -28,12 +28,22 @@ class Spreadsheet:
 
 class Desk:
     def __init__(self, experiment):
-        """With an audit that found nothing, which takes no training."""
+        """Make up an audit that found nothing, which takes no training."""
         dataset = experiment.dataset
         rows = int(dataset.usable.sum())
-        evidence = (torch.zeros(rows, width) for width in (4, 4, 7))
-        oddness, repairs = torch.zeros(len(dataset.images)), torch.full((rows, 2), ABSENT)
-        self.result = Audit(dataset, torch.zeros(rows), *evidence, torch.ones(8) / 8, 0.5, oddness, repairs)
+        self.result = Audit(
+            dataset,
+            fold=torch.zeros(rows),
+            by_network=torch.zeros(rows, 4),
+            of_swaps=torch.zeros(rows, 4),
+            log_ratio=torch.zeros(rows, 1),
+            shares=torch.tensor([0.9, 0.1]),
+            separation=0.5,
+            oddness=torch.zeros(len(dataset.images)),
+            placeholder_images=torch.zeros(len(dataset.images), dtype=torch.bool),
+            repairs=torch.full((rows, 2), ABSENT),
+            mistakes=("random text",),
+        )
         self.experiment = experiment
         self.review = Review(experiment)
         self.sheet = RunFolder.of(experiment.config).path / "audit.csv"

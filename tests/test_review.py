@@ -1,6 +1,7 @@
 """Deciding on rows, from Python and in the lesson's widget, and the cleaned table."""
 
 import json
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -191,3 +192,12 @@ def test_a_click_on_a_row_that_a_colleague_has_decided_is_a_conflict_with_a_butt
     card.sides.children[0].click()
     assert decided(desk.review) == {7: "keep", 8: "drop"} and not desk.review.conflicts
     assert desk.review.undo() == [8] and desk.review.conflicts == {8: ["drop", "keep"]}
+
+
+def test_a_proposal_is_taken_as_it_stands(prepared):
+    desk = Desk(prepared([("0.png", "red, target: 9.png", "1.png"), *chain(12)[1:]]))
+    repairs = desk.result.repairs.clone()
+    repairs[:, 0] = desk.review.dataset.rows[0, 1]
+    flagged = replace(desk.result, separation=1.0, log_ratio=desk.result.log_ratio + 5, repairs=repairs)
+    ReviewWidget(flagged, desk.review).cards[1].buttons["Take proposal"].click()
+    assert desk.review.states()[1].decision == ("", "red, target: 9.png", "", "")
