@@ -22,7 +22,7 @@ from conesep_lib.datasets.files import ImageFiles, read_picture
 from conesep_lib.datasets.table import locate
 from conesep_lib.errors import ConeSepError
 from conesep_lib.experiment import Experiment
-from conesep_lib.runs.opened import Run
+from conesep_lib.runs import Run
 
 PAGE = 5  # rows
 SIDE = 112  # pixels
