@@ -19,28 +19,23 @@
 #
 # A search model learns from labelled examples, and in any large dataset some of the labels are wrong. In this lesson we
 # damage a clean dataset on purpose, train a model on the damaged data, and answer two questions. What do the wrong
-# examples do to the model? And can the model itself tell us which examples are wrong? The answers explain why ConeSep,
-# the method that this course teaches, is built the way it is.
+# examples do to the model? And can the model itself tell us which examples are wrong?
 #
 # **You will be able to** add noise to a dataset, recognise memorisation in a loss curve, measure how good a noise
 # detector is, and explain when a small loss is misleading.
 #
 # **This lesson assumes** that you know PyTorch and the cross-entropy loss. It comes after [the tour](tour.ipynb), which
-# shows the whole method quickly, but we explain everything again from the start. **It takes** about 40 minutes to read
-# and a minute to run. The first run also downloads two small pretrained networks. "The paper" always means the paper
-# that proposed ConeSep, and [the glossary](../docs/glossary.md) lists every symbol.
+# shows the whole method quickly, but we explain everything again from the start. **It takes** about 35 minutes to read
+# and under a minute to run. The first run also downloads two small pretrained networks. "The paper" always means the
+# paper that proposed ConeSep, and [the glossary](../docs/glossary.md) lists every symbol.
 #
-# **To experiment,** change one of the constants `SIGMA` (the share of wrong examples), `EARLY` (the epoch after which
-# we try to detect the wrong examples) or `B` (a batch size), and run the cells from there on. If a cell would use
-# values that were made with the old constant, it prints an "Out of date" note that names the cells to run again. The
-# folded cells check the text against your results, and tell you if a sentence no longer holds.
+# **To experiment,** change a constant in capitals, and then run all the cells below it. The text describes the default
+# constants, and a widget keeps the values that it was made with.
 
 # %% tags=["nbval-ignore-output"]
 import math
 
-import numpy as np
 import torch
-from PIL.Image import Resampling
 from torch.testing import assert_close
 
 from conesep_course import UNDER_TEST
@@ -53,18 +48,16 @@ from conesep_lib.datasets import corruption, wardrobe
 from conesep_lib.methods.infonce import infonce_by_row
 
 experiment = prepare(Config(sigma=0, method="infonce", device="cpu"))  # no noise yet: we will add our own
-dataset, features = experiment.dataset, experiment.features  # images and texts, and their vectors (section 3)
+dataset = experiment.dataset  # images and texts
+features = experiment.features  # their vectors (section 3)
 
 # %% [markdown]
 # ## 1. The task: composed image retrieval
 #
-# Imagine that you are shopping online, and you find a shirt that is nearly right. You would like to tell the search
-# engine: "like this one, but in yellow".
-#
-# This task is called **composed image retrieval**. A query has two parts: a **reference** image, and a **modification
-# text** that says what should change. The system ranks a collection of images, called the **gallery**, and tries to put
-# the wanted image, the **target**, at the top. The system needs both parts of the query. The image shows everything
-# that should stay the same, and the text says what should be different.
+# Imagine that you find a shirt that is nearly right, and tell the search engine: "like this one, but in yellow". This
+# task is called **composed image retrieval**. A query has two parts: a **reference** image, and a **modification text**
+# that says what should change. The system ranks a collection of images, called the **gallery**, and tries to put the
+# wanted image, the **target**, at the top.
 #
 # A training example therefore has three parts, and is called a **triplet**: a reference, a text and a target. We store
 # $N$ triplets as an integer tensor of shape $N \times 3$, whose entries are positions in a list of images and a list of
@@ -91,20 +84,15 @@ show(
 # in sets of six **look-alikes**: garments with a similar outline that differ in category (such as shirt or coat),
 # colour or pattern. The reference and the target of a triplet always belong to the same set.
 #
-# Wardrobe is much simpler than FashionIQ and CIRR, the two benchmarks that the paper uses. Its advantage is that we
-# know the true category, colour and pattern of every image, so we can be sure that every triplet starts out correct. We
-# call a correct triplet **clean**.
+# We know the true category, colour and pattern of every image, so we can be sure that every triplet starts out correct.
+# We call a correct triplet **clean**.
 #
 # ## 2. Adding noise to the triplets
 #
-# Real datasets are less tidy. Typically, a program picks two images that look related, and a person is paid to describe
-# the difference between them. People hurry, describe the change backwards, or disagree about where teal ends and blue
-# begins. When a model writes the descriptions instead, it may mention a pocket that is not there.
-#
-# You may have met *noisy labels* in classification, where a photograph of a cat is labelled "dog". Our problem is a
-# little different. Each image is a good image and each text is a good sentence. What is wrong is the claim that they
-# *belong together*. This problem is called **noisy correspondence**, and for triplets it is called **noisy triplet
-# correspondence** (NTC).
+# Real datasets are less tidy. Typically, a program picks two images that look related, and a person or a model describes
+# the difference between them. People hurry, and models mention pockets that are not there. Each image is still a good
+# image and each text a good sentence. What is wrong is the claim that they *belong together*. This problem is called
+# **noisy correspondence**, and for triplets it is called **noisy triplet correspondence** (NTC).
 #
 # ### Mixed noise: shuffling references, texts and targets
 #
@@ -134,13 +122,16 @@ show(
 # %%
 def pass_along(triplets, rows_by_column):  # rows_by_column: {column to shuffle: its group's rows}
     """The noisy triplets [N, 3], each one's kind [N], and the row that its wrong part came from [N]."""
-    before, after = triplets.tolist(), triplets.tolist()
-    kind, donor = [0] * len(before), list(range(len(before)))  # kind 0 is clean
+    before = triplets.tolist()
+    after = triplets.tolist()
+    kind = [0] * len(before)  # 0 is clean
+    donor = list(range(len(before)))
     for c, rows in rows_by_column.items():
         for k, row in enumerate(rows):
             after[row][c] = before[rows[k - 1]][c]
             if after[row][c] != before[row][c]:
-                kind[row], donor[row] = c + 1, rows[k - 1]  # 1: wrong reference, 2: wrong text, 3: wrong target
+                kind[row] = c + 1  # 1: wrong reference, 2: wrong text, 3: wrong target
+                donor[row] = rows[k - 1]
     return torch.tensor(after), noise.NoiseRecord(torch.tensor(kind), torch.tensor(donor))
 
 
@@ -157,13 +148,11 @@ def seeded():
     return torch.Generator().manual_seed(0)
 
 
-def assert_same_noise(ours, theirs):
+for sigma in (0, 0.1238, 0.29, 0.5, 1):  # both extremes, and ratios that need rounding
+    ours = mixed_noise(clean, sigma, seeded())
+    theirs = noise.mixed_noise(clean, sigma, seeded())
     assert_close(ours[0], theirs[0])  # the triplets
     assert_close(vars(ours[1]), vars(theirs[1]))  # the record: kinds and donors
-
-
-for sigma in (0, 0.1238, 0.29, 0.5, 1):  # both extremes, and ratios that need rounding
-    assert_same_noise(mixed_noise(clean, sigma, seeded()), noise.mixed_noise(clean, sigma, seeded()))
 
 SIGMA = 0.5  # the noise ratio
 assert 0.01 <= SIGMA <= 0.99, "The lesson needs both clean and wrong triplets: choose SIGMA from 0.01 to 0.99."
@@ -176,9 +165,8 @@ if UNDER_TEST:  # The count of wrong texts falls just short of a thousand
     assert 950 < mixed_record.of_kind("text").sum() < 1000
 
 # %% [markdown]
-# We chose 3,000 triplets, so we expect a thousand of each wrong kind. The count of wrong texts falls just short of a
-# thousand, because the same text occurs in many triplets. If the shuffle replaces "is plain" with another "is plain",
-# the triplet has not changed, so we record it as clean.
+# The count of wrong texts falls just short of a thousand, because the same text occurs in many triplets. If the shuffle
+# replaces "is plain" with another "is plain", the triplet has not changed, so we record it as clean.
 #
 # `mixed_record` is our **noise record**: it stores whether each triplet is clean, and if not, which part is wrong. We
 # use the record to colour our plots and to evaluate our noise detectors. No model ever sees it during training. Here is
@@ -212,47 +200,15 @@ show(
 #
 # A wrong text is the most dangerous kind of noise. If the reference and the target are nearly the same image, a model
 # can find the target without reading the text, and so the model may never notice that the text is false. The paper
-# calls a wrong text between two very similar images **hard noise**. It is also a natural mistake for a person to make:
-# the smaller the difference between two images, the easier it is to describe a difference that is not there.
+# calls a wrong text between two very similar images **hard noise**.
 #
 # To study hard noise by itself, we make a second noisy training set. This time we shuffle only texts, and we choose the
-# $\lfloor \sigma N \rfloor$ triplets whose two images are most alike. We measure likeness on 16 × 16 thumbnails, so
-# that the choice does not depend on any neural network. Let $u_i$ and $v_i$ hold the $M = 16 \times 16 \times 3$ colour
-# values of triplet $i$'s reference and target, scaled to lie between 0 and 1. The likeness is their mean squared
-# difference, with a minus sign so that similar images score high:
-#
-# $$
-# \mathrm{likeness}_i = -\frac{1}{M} \sum_{m=1}^{M} (u_{im} - v_{im})^2
-# $$
+# $\lfloor \sigma N \rfloor$ triplets whose two images are most alike. The library measures likeness on small thumbnails,
+# so that the choice does not depend on any neural network.
 
 # %%
-resized = [dataset.images.open(i).resize((16, 16), Resampling.BICUBIC) for i in range(clean[:, [0, 2]].max() + 1)]
-thumbnails = torch.tensor(np.stack(resized)).flatten(1).double() / 255  # [images, M]
-likeness = -(thumbnails[clean[:, 0]] - thumbnails[clean[:, 2]]).square().mean(1)  # [N]
-
-assert_close(likeness[::5], corruption.likeness(dataset.images, clean[::5]))
-
-
-def hard_noise(triplets, sigma, likeness, generator):
-    chosen = (-likeness).argsort(stable=True)[: how_many(sigma, len(triplets))]  # the most alike first
-    return pass_along(triplets, {1: chosen[torch.randperm(len(chosen), generator=generator)].tolist()})
-
-
-for level in (0, 0.1238, 0.29, 0.5, 1):
-    assert_same_noise(hard_noise(clean, level, likeness, seeded()), noise.hard_noise(clean, level, likeness, seeded()))
-
-hard, hard_record = hard_noise(clean, SIGMA, likeness, seeded())
-
-# %% [markdown]
-# ### Try it: browse the noisy training set
-#
-# Each page of the browser below shows six fixed rows of the training set. Move the $\sigma$ slider from 0 to 1, and
-# watch the rows become wrong one after another. Then choose hard noise and move the slider again: the triplets whose
-# images look most alike are the first to get a wrong text. (On GitHub you see a still image. The controls appear when
-# you run the notebook.)
-
-# %%
-noise_plots.NoiseBrowser(dataset, likeness).show("00_browser")
+likeness = corruption.likeness(dataset.images, clean)  # [N]
+hard, hard_record = noise.hard_noise(clean, SIGMA, likeness, seeded())
 
 # %% [markdown]
 # ### Try it: spot the wrong triplet
@@ -260,13 +216,10 @@ noise_plots.NoiseBrowser(dataset, likeness).show("00_browser")
 # Before we ask a model to find the noise, try to find it yourself. Each puzzle below shows three clean triplets and one
 # wrong triplet.
 #
-# A fair puzzle needs one precaution, because a shuffled triplet can still be correct by luck. For example, "is blue"
-# may be replaced by "comes in blue". A wrong reference can be harmless too. If the text names a new category, a new
-# colour and a new pattern, then it describes the target completely, and the reference does not matter.
-#
-# We leave these lucky triplets out of the puzzles. We can find them because we know the three *attributes* of every
-# image: its category, its colour and its pattern. We take the reference's attributes, and change them as the text asks.
-# If the result equals the target's attributes, the triplet is still correct.
+# A shuffled triplet can still be correct by luck, as when "is blue" is replaced by "comes in blue". We leave such
+# triplets out of the puzzles. To find them, we take the reference's category, colour and pattern, change them as the
+# text asks, and compare the result with the target's. (On GitHub you see a still image. The controls appear when you
+# run the notebook.)
 
 # %%
 looks = wardrobe.looks()  # each image's true category, colour and pattern
@@ -284,15 +237,13 @@ game.show("00_spot_the_wrong_triplet")
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
-if UNDER_TEST:  # Only a small share of the shuffled triplets work by luck
-    assert lucky.float().mean() < 0.1
 if UNDER_TEST:  # the answer to puzzle 1
     assert game.answer(puzzle=1) == ("D", "text")
 
 # %% [markdown]
-# Only a small share of the shuffled triplets work by luck, so nearly all of our noise is real. Play a few rounds, and
-# notice *how* you find the wrong triplet. You can usually see a wrong image before you have read a word. To find a
-# wrong text, you have to check all four texts against their images. We will see that a model has the same difficulty.
+# Play a few rounds, and notice *how* you find the wrong triplet. You can usually see a wrong image before you have read
+# a word. To find a wrong text, you have to check all four texts against their images. We will see that a model has the
+# same difficulty.
 #
 # <details><summary>Without the buttons: the answer to puzzle 1</summary>
 #
@@ -311,8 +262,7 @@ if UNDER_TEST:  # the answer to puzzle 1
 #   triplet it produces two vectors of unit length. The **composed query** $F_c$ is made from the reference and the
 #   text, and the target vector $F_t$ is made from the target image.
 #
-# To search, we compute $F_t$ for every image in the gallery, and rank the images by their cosine similarity $s$ with
-# the query's $F_c$.
+# To search, we rank the gallery's images by the cosine similarity $s$ of their $F_t$ with the query's $F_c$.
 #
 # We train the composer with a *contrastive loss*, which turns retrieval into classification. In a batch of $B$
 # triplets, each query has to pick its own target from among the $B$ targets of the batch. We compute the similarity
@@ -334,8 +284,10 @@ def infonce(Fc, Ft):
     return -p.diagonal().log()  # [B]
 
 
-untrained, batch = experiment.trainer().composer, experiment.data.batch(torch.arange(128))
-Fc, Ft = untrained.query(batch.reference, batch.text), untrained.target(batch.target)
+untrained = experiment.trainer().composer
+batch = experiment.data.batch(torch.arange(128))
+Fc = untrained.query(batch.reference, batch.text)
+Ft = untrained.target(batch.target)
 assert_close(infonce(Fc, Ft), infonce_by_row(Fc @ Ft.T, tau))
 
 # %% [markdown]
@@ -345,7 +297,7 @@ assert_close(infonce(Fc, Ft), infonce_by_row(Fc @ Ft.T, tau))
 #
 # ### Training on clean data, and how we score a model
 #
-# To know what noise costs, we first need to see how well the model does without noise. We train it for 20 epochs on the
+# To know what noise costs, we first need to see how well the model does without noise. We train it for a few epochs on the
 # clean triplets, and evaluate it on queries about garments that it has never seen. The evaluation data is always clean,
 # whatever we do to the training set.
 #
@@ -355,43 +307,17 @@ assert_close(infonce(Fc, Ft), infonce_by_row(Fc @ Ft.T, tau))
 # of six look-alikes. There we rank only the other five images of the set, one of which is the target.
 
 # %% tags=["nbval-ignore-output"]
-trained = experiment.trainer().fit().composer
-clean_score = experiment.evaluate(trained).score
-print(f"Score after training on clean triplets: {clean_score:.1f}")
-
-best, rankings = experiment.retrieval(trained).best_images(5), []
-queries = dataset.evaluation[0].triplets.tolist()
-for category in ("dress", "bag", "ankle boot"):  # the first query about each
-    query = [looks[reference].category for reference, _, _ in queries].index(category)
-    reference, text, target = queries[query]
-    found = best[query].tolist()
-    also_fit = [image for image in found if looks[image] == looks[target]]
-    rankings.append(pictures.Ranking("", reference, dataset.texts[text], found, target, also_fit))
-show(
-    pictures.ranking_figure(
-        dataset,
-        rankings,
-        "Trained on clean triplets, the model follows the text\nwardrobe, small backbone, after epoch 20",
-    ),
-    "00_search",
-)
-
-# %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the text below
-if UNDER_TEST:  # Trained on clean triplets, the model scores above 70
-    assert clean_score > 70
+SHORT = 5  # the epochs of a short run
+short = experiment.replace(epochs=SHORT)
+clean_score = experiment.evaluate(short.trainer().fit().composer).score
+print(f"Score after {SHORT} epochs on clean triplets: {clean_score:.1f}")
 
 # %% [markdown]
-# Trained on clean triplets, the model scores above 70. Each row of the figure shows a query and its five best results.
-# The labelled target is shown apart on the far right, and has a blue frame wherever it appears. An amber frame marks a
-# different image that has the same category, colour and pattern as the target. Such an image would please the shopper
-# just as much, but it earns no credit, which is one reason why no model scores 100.
-#
 # ## 4. Memorisation: training on noisy triplets
 #
-# Now we train the same model, from the same starting weights, on the training set with mixed noise. We want to see how
-# the model treats clean and wrong triplets as training goes on, so after every epoch we measure the loss $\ell_i$ of
-# each training triplet, and also the score.
+# Now we train the same model, from the same starting weights, on the training set with mixed noise. This time we train
+# for the usual 20 epochs. We want to see how the model treats clean and wrong triplets as training goes on, so after
+# every epoch we measure the loss $\ell_i$ of each training triplet, and also the score.
 #
 # A triplet's loss depends on which other targets are in its batch. To make the epochs comparable, we always measure in
 # the same fixed batches, with dropout switched off.
@@ -421,11 +347,12 @@ def train_and_measure(trainer):
 
 
 mixed_trainer = experiment.trainer(TrainingSet(features, mixed))
-mixed_losses, scores = torch.empty(20, N), []
+mixed_losses = torch.empty(20, N)
+scores = []
 for epoch in range(20):
     mixed_losses[epoch] = train_and_measure(mixed_trainer)
     scores.append(experiment.evaluate(mixed_trainer.composer).score)
-print(f"Score after training on mixed noise: {scores[-1]:.1f} ({scores[-1] - clean_score:+.1f} against clean triplets)")
+print(f"Score after 20 epochs on mixed noise: {scores[-1]:.1f}")
 
 show(
     noise_plots.memorisation_figure(
@@ -449,10 +376,10 @@ if UNDER_TEST:  # the triplets with a wrong target even have a higher loss than 
     assert mean_loss["target"][EARLY - 1] > math.log(B)
 if UNDER_TEST:  # the losses of all three kinds of wrong triplet come down too
     assert all(mean_loss[kind][-1] < mean_loss[kind][EARLY - 1] / 2 for kind in noise.KINDS[1:])
-if UNDER_TEST:  # the score on unseen queries improves little or not at all
-    assert scores[-1] < scores[9] + 5
-if UNDER_TEST:  # more than 20 points below the model that was trained on clean triplets
-    assert scores[-1] < clean_score - 20
+if UNDER_TEST:  # the score on unseen queries slips a little
+    assert scores[-1] < max(scores[:10])
+if UNDER_TEST:  # far below the model that was trained on clean triplets
+    assert scores[-1] < clean_score - 15
 
 # %% [markdown]
 # The left panel shows the mean loss of each kind of training triplet. All four curves fall in the end, but not at the
@@ -470,20 +397,39 @@ if UNDER_TEST:  # more than 20 points below the model that was trained on clean 
 # **memorisation**.
 #
 # The right panel shows that memorising is of no use. In the second half of training the loss keeps falling, but the
-# score on unseen queries improves little or not at all.
+# score on unseen queries slips a little. It ends far below the score of the model that was trained on clean triplets.
 #
-# The model ends more than 20 points below the model that was trained on clean triplets. The exact gap is printed above
-# the figure. It comes from one seed of the random number generator, so another run would give a somewhat different
-# number. The gap has two causes, which we have not separated here: the model has only half as many good examples, and
-# it also learns from bad examples. This course is about the second cause.
+# ### The simplest remedy: stop early
+#
+# If the model learns first and memorises afterwards, we can simply stop before it memorises. Let us train a short run on
+# the same noisy triplets. Its learning rate rises and falls within those few epochs, so it is not the same as the start
+# of the long run.
+
+# %% tags=["nbval-ignore-output"]
+short_score = experiment.evaluate(short.trainer(TrainingSet(features, mixed)).fit().composer).score
+print(
+    f"Score after {SHORT} epochs on mixed noise: {short_score:.1f} ({short_score - scores[-1]:+.1f} against 20 epochs)"
+)
+
+# %% jupyter={"source_hidden": true} tags=["hide-input"]
+# Checks on the text below
+if UNDER_TEST:  # The short run scores about 7 points more, and far less than the run on clean triplets
+    assert scores[-1] + 3 < short_score < clean_score - 12
+
+# %% [markdown]
+# On this one seed, the short run scores about 7 points more for a quarter of the work. The more noise there is, the more
+# stopping early helps: try `SIGMA = 0.8`. **Any cleverer method should therefore be compared with a baseline that stops
+# early**, and not with one that has trained for too long. The library's method `infonce_early` is that baseline. It
+# chooses its number of epochs on held-out training triplets, which are as noisy as the rest.
+#
+# The short run is still far below the run on clean triplets, though. It has only half as many good examples, and it
+# learns from the bad ones from its first step. To do better, we must find out which examples are bad.
 #
 # ## 5. Finding wrong triplets by their loss: the small-loss hypothesis
 #
-# The order in which the model learns suggests a remedy. We could train for a few epochs, look at the loss of each
+# The order in which the model learns suggests a way to do that. We could train for a few epochs, look at the loss of each
 # example, and from then on trust only the examples whose loss is small. The assumption behind this remedy is called the
-# **small-loss hypothesis**: *early in training, an example with a small loss is probably clean*. Many methods for noisy
-# labels and noisy correspondence rely on it. They differ mostly in where they put the threshold between a small loss
-# and a large one.
+# **small-loss hypothesis**: *early in training, an example with a small loss is probably clean*.
 #
 # We can test the hypothesis without choosing a threshold. Pick one clean triplet and one wrong triplet at random, and
 # ask how often the clean triplet has the smaller loss. This probability is called the **AUROC** (the area under the
@@ -500,8 +446,10 @@ if UNDER_TEST:  # more than 20 points below the model that was trained on clean 
 
 # %% tags=["nbval-ignore-output"]
 def auroc(losses, record, kind):
-    of_clean, of_wrong = losses[record.is_clean, None], losses[None, record.of_kind(kind)]  # a column and a row
-    smaller, equal = (of_clean < of_wrong).count_nonzero(), (of_clean == of_wrong).count_nonzero()
+    of_clean = losses[record.is_clean, None]  # a column
+    of_wrong = losses[None, record.of_kind(kind)]  # a row
+    smaller = (of_clean < of_wrong).count_nonzero()
+    equal = (of_clean == of_wrong).count_nonzero()
     return float(smaller + equal / 2) / (of_clean.numel() * of_wrong.numel())
 
 
@@ -536,9 +484,8 @@ if UNDER_TEST:  # these two kinds have smaller losses and are harder to find
 
 # %% [markdown]
 # The first two panels are histograms of the loss, early in training and at the end. The third panel shows the AUROC
-# after each epoch. The hypothesis is largely right: early in training, the histogram of the wrong targets is well apart
-# from the histogram of the clean triplets, and the loss finds the wrong targets almost perfectly. But the figure also
-# shows two weaknesses.
+# after each epoch. The hypothesis is largely right: early in training, the loss finds the wrong targets almost
+# perfectly. But the figure also shows two weaknesses.
 #
 # **The timing matters.** By the last epoch the model has memorised the wrong triplets, so every kind of triplet has a
 # small loss, and every AUROC has fallen from its peak. The loss is a good detector only for a while.
@@ -549,9 +496,8 @@ if UNDER_TEST:  # these two kinds have smaller losses and are harder to find
 #
 # ### The small-loss hypothesis under hard noise
 #
-# In mixed noise, the triplets that got a wrong text were picked at random. Under hard noise they are the triplets with
-# the most similar images, so we expect the loss to do worse. To find out, we train a fresh model on the hard noise,
-# with the same $\sigma$. We stop after five epochs, which is about when the AUROCs under mixed noise were highest.
+# Under hard noise, the triplets with a wrong text are those with the most similar images, so we expect the loss to do
+# worse. To find out, we train a fresh model on the hard noise for five epochs.
 
 # %% tags=["nbval-ignore-output"]
 hard_trainer = experiment.trainer(TrainingSet(features, hard))
@@ -561,31 +507,14 @@ print(f"AUROC for wrong texts after epoch {EARLY}")
 print(f"  under mixed noise: {early['text']:.3f}")
 print(f"  under hard noise:  {hard_aurocs[EARLY - 1]:.3f} ({hard_aurocs[EARLY - 1] - early['text']:+.3f})")
 
-show(
-    noise_plots.small_loss_figure(
-        hard_losses,
-        hard_record,
-        {"text": hard_aurocs},
-        [1, EARLY],
-        f"Under hard noise, wrong and clean triplets have similar losses\n"
-        f"wardrobe, small backbone, hard noise at σ = {SIGMA}",
-    ),
-    "00_hard_noise",
-)
-
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
 if UNDER_TEST:  # it is well below the AUROC for the wrong texts of mixed noise
     assert hard_aurocs[EARLY - 1] < early["text"] - 0.08 and max(hard_aurocs) < 0.8
 
 # %% [markdown]
-# The histograms of the clean and the wrong triplets now overlap for most of their width. The AUROC is above 0.5, and it
-# is still rising when we stop. But in these early epochs it is well below the AUROC for the wrong texts of mixed noise
-# (the difference printed above is from one seed).
-#
-# Wherever we put a threshold on these losses, we would either keep many wrong triplets or throw away many clean ones.
-# Worse, the model would go on to train on the wrong triplets that we kept. Their losses would fall further, and we
-# would become even more sure that they are clean.
+# On this one seed, the AUROC is well below that for the wrong texts of mixed noise. Wherever we put a threshold on these
+# losses, we would either keep many wrong triplets or throw away many clean ones.
 #
 # ## 6. Why hard noise has a small loss: modality suppression
 #
@@ -608,7 +537,8 @@ if UNDER_TEST:  # it is well below the AUROC for the wrong texts of mixed noise
 # %% tags=["nbval-ignore-output"]
 @torch.no_grad()
 def blanked_losses(trainer):
-    composer, texts = trainer.composer, features.texts[trainer.data.triplets[:, 1]]
+    composer = trainer.composer
+    texts = features.texts[trainer.data.triplets[:, 1]]
     blank = composer.embed_text(texts).mean(0)  # [1, width]: the mean text
 
     def query_without_text(reference, _):
@@ -618,7 +548,8 @@ def blanked_losses(trainer):
     return every_loss(trainer.data, query_without_text, composer.target)
 
 
-with_text, blanked = hard_losses[-1], blanked_losses(hard_trainer)
+with_text = hard_losses[-1]
+blanked = blanked_losses(hard_trainer)
 gain = blanked - with_text
 
 show(
@@ -644,9 +575,7 @@ if UNDER_TEST:  # stays far below the loss of a blind guess
 
 # %% [markdown]
 # The left panel shows the mean loss with each triplet's own text (filled bars) and with the blank text (hollow bars).
-# It confirms our suspicion. Without its text, a clean triplet has a much higher loss than before. The clean triplets'
-# hollow bar is even taller than both bars of the wrong triplets. This makes sense: in this training set the clean
-# triplets are those whose images are less alike, so the model needs the words to find their targets.
+# The right panel shows the gains. Without its text, a clean triplet has a much higher loss than before.
 #
 # The loss of a hard-noise triplet hardly changes when we blank its text, and stays far below the loss of a blind guess.
 # The model gets this small loss from the images alone. In a batch of unrelated garments, the target is simply the one
@@ -657,67 +586,24 @@ if UNDER_TEST:  # stays far below the loss of a blind guess
 # similarity sums all of this evidence into a single number, so the images outweigh the text. A small loss therefore
 # tells us that the target was easy to find. It does not tell us that the text was true.
 #
-# ### Can the gain from the text detect noise?
+# We built hard noise to be hard, so our experiment shows *why* a small loss can mislead, and not how often that happens
+# in a real dataset.
 #
-# In the right panel above, the gains of the clean and the wrong triplets overlap only a little. So let us try the gain
-# as a noise detector, and compare its AUROC with the AUROC of the loss. We also try it on the model that was trained on
-# mixed noise.
-
-# %% tags=["nbval-ignore-output"]
-by_loss, by_gain = hard_aurocs[-1], auroc(-gain, hard_record, "text")  # minus, because a large gain suggests clean
-print(f"Hard noise, after epoch {len(hard_losses)}")
-print(f"  AUROC of the loss: {by_loss:.3f}")
-print(f"  AUROC of the gain: {by_gain:.3f} ({by_gain - by_loss:+.3f})")
-
-mixed_gain = blanked_losses(mixed_trainer) - mixed_losses[-1]
-blind_spot = min(auroc(-mixed_gain, mixed_record, kind) for kind in noise.KINDS[1:])
-print(f"Mixed noise, after epoch {len(mixed_losses)}")
-print(f"  AUROC of the gain, for the kind of noise that it finds least well: {blind_spot:.3f}")
-
-# %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the text below
-if UNDER_TEST:  # the gain separates clean from wrong triplets much better than the loss does
-    assert by_gain > by_loss + 0.1
-if UNDER_TEST:  # the gain is worse than a coin toss for one of the three kinds
-    assert blind_spot < 0.5
-
-# %% [markdown]
-# Under hard noise, and on this one seed, the gain separates clean from wrong triplets much better than the loss does,
-# because the gain asks specifically about the text. But it is not a general solution. Under mixed noise, the gain is
-# worse than a coin toss for one of the three kinds of noise, and exercise 3 asks you to work out which. This detector
-# is our own observation, and is not part of ConeSep.
+# ## 7. What ConeSep does about noise
 #
-# Keep in mind that we built hard noise to be hard. The most alike pairs all got a wrong text and the other pairs never
-# did. So we could find our wrong triplets just by measuring the likeness of their images. The gain may be doing partly
-# the same thing. When two images are very alike, even a true text adds little, so the gain could be small for a clean
-# triplet too.
+# The paper names three obstacles to learning from noisy triplets, and ConeSep has one module for each.
 #
-# Our experiment supports the paper's explanation of *why* a small loss can mislead. It does not measure how often this
-# happens in FashionIQ or CIRR.
+# 1. **Modality suppression,** which you have just measured. *Geometric Fidelity Quantization* (GFQ) judges a triplet by
+#    comparing its similarity with that of random inputs. [Lesson 01](01_gfq_geometry.ipynb) builds GFQ, and measures how
+#    much hard noise still gets through.
+# 2. **Negative anchor deficiency.** To undo what the model has learned from a wrong triplet, we must move the query
+#    away from its target. But "away" could be any direction. *Negative Boundary Learning* (NBL) learns a destination for
+#    each query, called its anchor ([lesson 02](02_nbl_negative_composition.ipynb)).
+# 3. **Unlearning backlash.** All triplets share the same weights, so moving one query also disturbs the clean triplets
+#    nearby. *Boundary-based Targeted Unlearning* (BTU) plans the moves of a whole batch together
+#    (lessons [03](03_sinkhorn.ipynb) and [04](04_train.ipynb)).
 #
-# ## 7. The three challenges that ConeSep addresses
-#
-# The paper names three obstacles to learning from noisy triplets, and ConeSep has one module for each. You have just
-# measured the first obstacle. The other two appear as soon as we ask what to *do* with a triplet that we believe to be
-# wrong.
-#
-# 1. **Modality suppression.** Similar images hide a false text, so a small loss makes hard noise look clean. ConeSep's
-#    answer is *Geometric Fidelity Quantization* (GFQ), which scores each triplet by comparing its similarity with the
-#    similarity that random inputs would get. [Lesson 01](01_gfq_geometry.ipynb) builds GFQ, and measures how much hard
-#    noise still gets through.
-# 2. **Negative anchor deficiency.** Dropping a wrong triplet does not undo what the model has already learned from it.
-#    We could replace its target with the model's best guess, but that guess may be wrong too. We would rather move the
-#    query away from its wrong target. But "away" could be any direction, so the query needs a destination, which is
-#    called an *anchor*. An ordinary model has no such anchors, and that is the "deficiency". *Negative Boundary
-#    Learning* (NBL) learns an anchor for each query, as [lesson 02](02_nbl_negative_composition.ipynb) shows.
-# 3. **Unlearning backlash.** To *unlearn* a wrong triplet is to push its query and its target apart. All triplets share
-#    the same weights, so this push also disturbs the clean triplets nearby. *Boundary-based Targeted Unlearning* (BTU)
-#    limits the damage by planning the moves of a whole batch together. It uses optimal transport, the mathematics of
-#    moving things at the least total cost. [Lesson 03](03_sinkhorn.ipynb) derives optimal transport from scratch, and
-#    [lesson 04](04_train.ipynb) trains with it.
-#
-# These are the paper's claims, as far as we can tell. We have not seen its full text, and worked from
-# [a summary and other sources](../docs/paper.md). The coming lessons test the claims.
+# These are the paper's claims, as far as we can tell from [our sources](../docs/paper.md). The coming lessons test them.
 #
 # ## Exercises
 #
@@ -750,9 +636,7 @@ check_purity(purity)
 #     return is_clean[losses.argsort()[:keep]].float().mean()
 # ```
 #
-# We divide by the number of triplets that we kept. Dividing by the number of clean triplets would answer a different
-# question: what share of the clean data did we keep? There is a trade-off between these two measures. A very small
-# selection is usually pure, but it leaves little data to train on.
+# A very small selection is usually pure, but it leaves little data to train on.
 #
 # </details>
 #
@@ -785,9 +669,7 @@ check_recall_at(recall_at)
 #     return 100 * (ahead.sum(1) < k).float().mean()
 # ```
 #
-# We do not need to sort, because the target is among the first K results exactly when fewer than K images rank above
-# it. We leave the reference out for two reasons: a query tends to lie close to its own reference, and the reference is
-# the one image that the shopper has already turned down.
+# We do not need to sort, because the target is among the first K results exactly when fewer than K images rank above it.
 #
 # </details>
 #
@@ -833,17 +715,13 @@ check_text_gain(text_gain)
 # of the text is left. But a detector that tests only the text misses wrong *references*. When the reference is wrong,
 # the text still describes the target and still helps to find it, so the triplet looks clean.
 #
-# To try your function on real data, take `batch = hard_trainer.data.batch(fixed_batches[0])`. The four arguments are
-# then `hard_trainer.composer.query`, `batch.reference`, `batch.text` and `hard_trainer.composer.target(batch.target)`.
-#
 # </details>
 #
 # ## Summary
 #
-# - A triplet can have a wrong reference, a wrong text or a wrong target. In each case, its other two parts still fit
-#   together.
-# - A model that is trained with InfoNCE learns the clean triplets first, and then memorises the wrong ones. With half
-#   of the triplets wrong, our model lost more than 20 points of score (one seed).
+# - A triplet can have a wrong reference, a wrong text or a wrong target. Its other two parts still fit together.
+# - A model that is trained with InfoNCE learns the clean triplets first, and then memorises the wrong ones. Stopping
+#   early is the simplest remedy, and the baseline to beat.
 # - Early in training, a small loss is good evidence that a triplet is clean. The evidence weakens as the model
 #   memorises.
 # - Under hard noise, a small loss is weak evidence from the start, because the model finds the target from the
@@ -860,5 +738,5 @@ check_text_gain(text_gain)
 #   shows that networks learn simple patterns first.
 # - **Noisy triplets.** Shuxian Li et al., *Learning with Noisy Triplet Correspondence for Composed Image Retrieval*,
 #   CVPR 2025.
-# - **Hard noise and the three challenges.** Zixu Li et al., *ConeSep: Cone-based Robust Noise-Unlearning Compositional
+# - **Hard noise and the three obstacles.** Zixu Li et al., *ConeSep: Cone-based Robust Noise-Unlearning Compositional
 #   Network for Composed Image Retrieval*, CVPR 2026, arXiv 2604.20358.

@@ -35,21 +35,19 @@
 # run on a CPU. It uses a GPU if there is one. The very first run also downloads two small pretrained networks and
 # encodes the images, which adds a few minutes.
 #
-# You can change any constant in capitals. After a change, a cell that would use values made with the old constant
-# prints an "Out of date" note, which names the cells to run again. The folded cells only check our code and our claims,
-# so you can skip them. [The glossary](../docs/glossary.md) lists every symbol.
+# You can change any constant in capitals, though the text describes the default values. After a change, run all the
+# cells below it. The folded cells only check our code and our claims, so you can skip them.
+# [The glossary](../docs/glossary.md) lists every symbol.
 
-# %% jupyter={"source_hidden": true} slideshow={"slide_type": "skip"} tags=["hide-input"]
-# Set up the checks and the "Out of date" notes
 # %% [markdown] slideshow={"slide_type": "subslide"}
 # From the course's library we take only the data, its cached features and the plots. We write everything else here.
+
 # %%
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, kl_div, layer_norm, logsigmoid, normalize
 
-from conesep_course import UNDER_TEST
-from conesep_course.plots import btu_plots, overview, tour_plots
+from conesep_course.plots import btu_plots, overview, pictures, tour_plots
 from conesep_course.plots.style import show
 from conesep_lib import Config, prepare
 
@@ -237,9 +235,9 @@ def infonce_loss(model, reference, text, target, warming_up):  # InfoNCE makes n
 # triplet tends to have a high similarity $S_{ii}$, and a wrong triplet a low one. But what counts as low? GFQ measures
 # the similarity that the model gives to nonsense.
 #
-# It makes $K$ random triplets, each from one text of the batch and two images of random Gaussian pixels, like
-# television static. Their mean similarity is the **boundary** $\mathbb{B}$ (not to be confused with the batch size
-# $B$):
+# It makes $K$ random triplets, each from one text of the batch and two images that do not exist. We draw such an
+# image's features from a Gaussian, giving each feature the mean and the standard deviation that it has over the batch's
+# targets. The mean similarity of the random triplets is the **boundary** $\mathbb{B}$ (not the batch size $B$):
 #
 # $$
 # \mathbb{B} = \frac{1}{K} \sum_{k=1}^{K} s(F_{c,k}^{\text{random}}, F_{t,k}^{\text{random}})
@@ -247,14 +245,14 @@ def infonce_loss(model, reference, text, target, warming_up):  # InfoNCE makes n
 
 # %%
 K = 4
-noise_images = standardise(features.noise["gaussian"], training_images, [64, 128, 256, 512])  # [128, 960]
 
 
 @torch.no_grad()
-def boundary(model, text):
-    reference, target = noise_images[torch.randint(len(noise_images), [2, K])]
-    Fc, _ = model.compose(reference, text[torch.randint(len(text), [K])])
-    return (Fc * model.target(target)).sum(dim=1).mean()
+def boundary(model, text, target):
+    noise = torch.randn(2, K, target.shape[1]).to(device)
+    random_reference, random_target = target.mean(dim=0) + target.std(dim=0, correction=0) * noise  # [K, 960] each
+    Fc, _ = model.compose(random_reference, text[torch.randint(len(text), [K])])
+    return (Fc * model.target(random_target)).sum(dim=1).mean()
 
 
 # %% [markdown] slideshow={"slide_type": "subslide"}
@@ -276,11 +274,11 @@ def fidelity(matching, level):  # S_ii [B], and the boundary
 
 # %% [markdown] slideshow={"slide_type": "subslide"}
 # GFQ then makes the **clean/noisy partition**. The partition is a guess: a triplet that GFQ calls *noisy* need not be
-# wrong, and one that it calls *clean* may be wrong. GFQ calls a fixed share $\omega$ of every batch noisy, and the rest
-# clean:
+# wrong, and one that it calls *clean* may be wrong. A triplet is called clean if its fidelity reaches a threshold,
+# which is $\omega$ times the batch's mean fidelity:
 #
 # $$
-# \text{triplet } i \text{ is noisy} \iff \mathcal{F}_i \text{ is among the } \lfloor \omega B \rfloor \text{ lowest of the batch}
+# \text{triplet } i \text{ is clean} \iff \mathcal{F}_i \ge \omega \cdot \frac{1}{B} \sum_j \mathcal{F}_j
 # $$
 
 # %%
@@ -288,11 +286,7 @@ OMEGA = 0.5
 
 
 def partition(fidelities):
-    shuffled = torch.randperm(len(fidelities)).to(device)  # so that ties fall at random
-    lowest_first = shuffled[fidelities[shuffled].argsort(stable=True)]
-    clean = torch.ones_like(fidelities, dtype=torch.bool)
-    clean[lowest_first[: int(OMEGA * len(clean))]] = False
-    return clean  # [B]
+    return fidelities >= OMEGA * fidelities.mean()  # [B], true where clean
 
 
 # %% [markdown] slideshow={"slide_type": "subslide"}
@@ -313,30 +307,27 @@ toy_clean = partition(toy_fidelity)
 print("fidelity:", toy_fidelity.cpu(), " clean:", toy_clean.tolist())
 
 # %% [markdown]
-# GFQ keeps the first two triplets. Note that $\omega$ is a setting, not an estimate: half of each batch is called noisy
-# however much of it is really wrong. We will come back to this batch in section 8.
-#
-# GFQ uses the fidelities only to put the triplets in order, and fidelity rises with similarity. So the boundary matters
-# less than you might expect. It changes the order only by making ties: for example, all the triplets below the boundary
-# tie at 0.
+# The mean fidelity is about 0.11, so the threshold is about 0.05, and GFQ keeps the first two triplets. Had all four
+# matched about equally well, it would have kept all four. So GFQ does not need to be told how much of the data is wrong.
+# We will come back to this batch in section 8.
 
 # %% [markdown] slideshow={"slide_type": "slide"}
 # ## 6. NBL: a robust loss, and an anchor for each query
 #
-# NBL has three losses, and all three use every triplet of the batch. The first takes the place of InfoNCE. "This query
-# matches its target" is often false in our data, but "this query does not match the *other* targets" is nearly always
-# true. So the **robust loss** only pushes the other pairs apart:
+# NBL has three losses. The first takes the place of InfoNCE. "This query matches its target" is often false in our
+# data, but "this query does not match the *other* targets" is nearly always true. So the **robust loss** only pushes
+# the other pairs apart. It is a mean over a set $R$ of the rows, which will be those that we trust:
 #
 # $$
-# L_{\text{robust}} = -\frac{1}{B} \sum_i \sum_{j \ne i} \log(1 - p_{ij})
+# L_{\text{robust}}(R) = -\frac{1}{|R|} \sum_{i \in R} \sum_{j \ne i} \log(1 - p_{ij})
 # $$
 
 
 # %%
-def robust_loss(S):
+def robust_loss(S, rows):  # [B, B], and [B] that is true for the rows of R
     p = (S / TAU).softmax(dim=1).clamp(max=1 - 1e-6)  # keeps the logarithm finite
     others = 1 - torch.eye(len(S), device=device)
-    return -(others * torch.log(1 - p)).sum(dim=1).mean()
+    return -(others * torch.log(1 - p)).sum(dim=1)[rows].mean()
 
 
 # %% [markdown]
@@ -347,10 +338,9 @@ def robust_loss(S):
 # The other two losses shape the anchors. Later we will want to move a distrusted query away from its given target.
 # "Away" could be any direction, so NBL learns a definite place for the query to go: its anchor.
 #
-# The **inter loss** is meant to make the anchor retrieve the opposite of what the query retrieves. (Lesson 02 finds
-# that our small model falls well short of this aim.) The loss pushes each anchor away from its own triplet's target,
-# and pulls it towards all the other targets. The sign $t_{ij}$, which has nothing to do with the text $t$, is −1 for a
-# push and +1 for a pull:
+# The **inter loss** is meant to make the anchor retrieve the opposite of what the query retrieves. (Lesson 02 measures
+# how far it succeeds.) The loss pushes each anchor away from its own triplet's target, and pulls it towards all the
+# other targets. The sign $t_{ij}$, which has nothing to do with the text $t$, is −1 for a push and +1 for a pull:
 #
 # $$
 # L_{\text{inter}} = -\frac{1}{B^2} \sum_{i, j} \log \mathrm{sigmoid}\left(\frac{t_{ij} \, s(F_{neg,i}, F_{t,j})}{\tau}\right),
@@ -491,6 +481,8 @@ show(btu_plots.labels_figure(toy_Z, toy_forbidden, toy_plan, toy_Y, toy_clean), 
 
 # %% jupyter={"source_hidden": true} slideshow={"slide_type": "skip"} tags=["hide-input"]
 # Checks on the findings
+from conesep_course import UNDER_TEST
+
 if UNDER_TEST:  # The two clean queries put most of their weight on their own targets
     assert toy_clean.tolist() == [True, True, False, False] and toy_Y.diagonal()[:2].min() > 0.5
 if UNDER_TEST:  # the plan sends part of its weight to that target
@@ -516,12 +508,24 @@ def unlearning_loss(Z, clean):
 # ## 9. ConeSep's whole loss
 #
 # An untrained model cannot tell which triplets to trust, and its anchors mean nothing. So training has two stages. In
-# the first few epochs, the **warm-up**, only NBL runs. After the warm-up, GFQ partitions every batch, and the unlearning
-# loss replaces the inter loss. The numbers $\zeta$, $\nu$ and $\kappa$ are the weights of the losses:
+# the first few epochs, the **warm-up**, only NBL runs, on every row. After the warm-up, GFQ partitions every batch. The
+# robust loss then learns from the clean rows alone, and the unlearning loss replaces the inter loss. The numbers
+# $\zeta$, $\nu$ and $\kappa$ are the weights of the losses:
 #
 # $$
-# L_{\text{ConeSep}} = L_{\text{robust}} + \zeta L_{\text{intra}} +
-# \begin{cases} \nu L_{\text{inter}} & \text{during the warm-up} \\ \kappa L_{\text{ul}} & \text{after it} \end{cases}
+# L_{\text{ConeSep}} = \begin{cases}
+# L_{\text{robust}}(\text{all rows}) + w \, (\zeta L_{\text{intra}} + \nu L_{\text{inter}}) & \text{during the warm-up} \\
+# L_{\text{robust}}(\text{clean rows}) + w \, (\zeta L_{\text{intra}} + \kappa L_{\text{ul}}) & \text{after it}
+# \end{cases}
+# $$
+
+# %% [markdown] slideshow={"slide_type": "subslide"}
+# The factor $w$ is **our addition**, and the paper has $w = 1$. The robust loss pulls in proportion to $p_{ii}$, which
+# is only about $1/B$ in a new network such as ours, so the other losses would drown it. (The paper starts from a
+# pretrained model.) We therefore scale them down by the same amount, with no gradient through the factor:
+#
+# $$
+# w = \frac{1}{B} \sum_i p_{ii}
 # $$
 
 # %%
@@ -532,12 +536,13 @@ def conesep_loss(model, reference, text, target, warming_up):
     Fc, Fneg = model.compose(reference, text)
     Ft = model.target(target)
     S = Fc @ Ft.T  # [B, B]
-    loss = robust_loss(S) + ZETA * intra_loss(Fc, Fneg)
+    w = (S.detach() / TAU).softmax(dim=1).diagonal().mean()  # our addition
     if warming_up:
-        return loss + NU * inter_loss(Fneg, Ft)
-    clean = partition(fidelity(S.diagonal().detach(), boundary(model, text)))
+        every_row = torch.ones(len(S), dtype=torch.bool, device=device)
+        return robust_loss(S, every_row) + w * (ZETA * intra_loss(Fc, Fneg) + NU * inter_loss(Fneg, Ft))
+    clean = partition(fidelity(S.diagonal().detach(), boundary(model, text, target)))
     Z = torch.cat([S, Fc @ Fneg.T], dim=1)  # [B, 2B]
-    return loss + KAPPA * unlearning_loss(Z, clean)
+    return robust_loss(S, clean) + w * (ZETA * intra_loss(Fc, Fneg) + KAPPA * unlearning_loss(Z, clean))
 
 
 # %% [markdown] slideshow={"slide_type": "skip"}
@@ -553,12 +558,12 @@ from conesep_lib import ConeSepLoss, gfq, nbl
 
 
 def library_loss(model, reference, text, target, warming_up):
-    """It draws its random numbers in the same order as ours, so one seed gives both the same dropout and ties."""
+    """It draws its random numbers in the same order as ours, so one seed gives both the same dropout and boundary."""
     Fc, Fneg = model.compose(reference, text)
     Ft = model.target(target)
-    noise = noise_images[torch.randint(len(noise_images), [2, K])]
-    random_Fc, _ = model.compose(noise[0], text[torch.randint(len(text), [K])])
-    level = gfq.boundary(random_Fc, model.target(noise[1]))
+    random_reference, random_target = gfq.random_features(target, 2 * K, "gaussian", torch.default_generator).chunk(2)
+    random_Fc, _ = model.compose(random_reference, text[torch.randint(len(text), [K])])
+    level = gfq.boundary(random_Fc, model.target(random_target))
     criterion = ConeSepLoss(tau=TAU, omega=OMEGA, kappa=KAPPA, zeta=ZETA, nu=NU, gamma=GAMMA, epsilon=EPSILON)
     return criterion(Fc, Ft, Fneg, warming_up, level)
 
@@ -571,11 +576,12 @@ def loss_and_gradients(loss_function, model, batch, warming_up):
 
 def prove():
     torch.manual_seed(0)
-    model, (reference, text, target) = Composer().to(device), triplets[:: len(triplets) // 32].T
+    model = Composer().to(device)
+    reference, text, target = triplets[:: len(triplets) // 32].T
     batch = images[reference], texts[text], images[target]
     for warming_up in (True, False):
         ours = loss_and_gradients(conesep_loss, model, batch, warming_up)
-        assert_close(ours, loss_and_gradients(library_loss, model, batch, warming_up), rtol=1e-4, atol=1e-4)
+        assert_close(ours, loss_and_gradients(library_loss, model, batch, warming_up), rtol=1e-4, atol=1e-5)
 
     # An untrained model reaches only some cosines, so compare the two piecewise functions over all of them.
     cosines = torch.linspace(-1, 1, 201)
@@ -598,7 +604,8 @@ print("Our loss and its gradients equal the library's, during the warm-up and af
 # $$
 
 # %%
-queries, gallery = dataset.evaluation[0].triplets, dataset.evaluation[0].gallery  # [Q, 3] and [G]
+queries = dataset.evaluation[0].triplets  # [Q, 3]
+gallery = dataset.evaluation[0].gallery  # [G]
 
 
 @torch.no_grad()
@@ -650,22 +657,23 @@ def train(loss_function):
 # %% tags=["nbval-ignore-output"]
 conesep, conesep_recalls = train(conesep_loss)
 infonce, infonce_recalls = train(infonce_loss)
-print(f"ConeSep's R@5 minus InfoNCE's: {conesep_recalls[-1] - infonce_recalls[-1]:+.1f} points, from one seed.")
+print(f"Last epoch: ConeSep {conesep_recalls[-1]:.1f}, InfoNCE {infonce_recalls[-1]:.1f}")
+print(f"InfoNCE at its best epoch: {max(infonce_recalls):.1f}")
 show(tour_plots.recall_figure({"ConeSep": conesep_recalls, "InfoNCE": infonce_recalls}, SIGMA), "tour_recall")
 
 # %% [markdown]
-# InfoNCE starts faster, but its recall stops rising about halfway through training. ConeSep keeps improving, and ends
-# more than 15 points higher. The exact gap is printed above the figure. It is from one seed: another `SEED` gives other
-# noise, other starting weights and a somewhat different gap. Section 13 adds error bars.
+# InfoNCE starts faster, but its recall stops rising before training is half done. ConeSep keeps improving, and ends
+# about 25 points higher. That is one seed, and it overstates the gain, because InfoNCE does better in a shorter run.
+# Section 13 comes back to this.
 
 # %% jupyter={"source_hidden": true} slideshow={"slide_type": "skip"} tags=["hide-input"]
 # Checks on the findings
 if UNDER_TEST:  # InfoNCE starts faster
     assert infonce_recalls[0] > conesep_recalls[0]
-if UNDER_TEST:  # its recall stops rising about halfway through training
+if UNDER_TEST:  # its recall stops rising before training is half done
     assert infonce_recalls[-1] < max(infonce_recalls[: EPOCHS // 2]) + 2
-if UNDER_TEST:  # ConeSep keeps improving, and ends more than 15 points higher
-    assert conesep_recalls[-1] > max(conesep_recalls[EPOCHS // 2], infonce_recalls[-1] + 15)
+if UNDER_TEST:  # ConeSep keeps improving, and ends about 25 points higher
+    assert conesep_recalls[-1] > max(conesep_recalls[EPOCHS // 3], infonce_recalls[-1] + 20)
 
 # %% [markdown] slideshow={"slide_type": "slide"}
 # ## 12. What the two models learned
@@ -704,60 +712,52 @@ if UNDER_TEST:  # Its similarities are smaller overall
 # %% [markdown] slideshow={"slide_type": "slide"}
 # ## 13. How far does this result carry?
 #
-# One run on one dataset proves little. The course also stores runs of the library's code over several seeds, with a
-# learning rate tuned for each method. These runs report a **score** out of 100, which averages several recalls such as
-# R@5. So do not expect the same gap as in section 11.
+# One run on one dataset proves little, and ours flatters ConeSep in three ways.
 #
-# Each gap below is a difference between two scores, with its 95% confidence interval. If the interval includes 0, we
-# say that the gap is "within noise". Here "noise" means the variation from seed to seed, and not wrong triplets.
-
-# %% [markdown] slideshow={"slide_type": "subslide"}
-# - **Our result holds up.** On wardrobe at σ = 0.5, ConeSep scores higher than InfoNCE
-#   (+21.4 ± 1.4<!-- lead("conesep", "infonce", "wardrobe", sigma=0.5) -->).
-# - **Distrust has a price.** GFQ calls half of each batch noisy even when nothing is wrong. On clean wardrobe, ConeSep
-#   scores lower than InfoNCE (−2.1 ± 0.4<!-- lead("conesep", "infonce", "wardrobe", sigma=0) -->).
-# - **The robust loss does most of the work here.** On wardrobe at σ = 0.5, the gap between all of ConeSep and the robust
-#   loss alone is within noise (−0.1 ± 1.1<!-- lead("conesep", "robust", "wardrobe", sigma=0.5) -->).
-# - **The set-up matters.** Shoes is a dataset of real photographs, and SigLIP is a backbone that already matches images
-#   with texts. With those two at σ = 0.5, the gap between ConeSep and InfoNCE is within noise
-#   (−0.7 ± 1.5<!-- lead("conesep", "infonce", "siglip", sigma=0.5) -->).
+# - **The baseline trained for too long.** The simplest remedy for memorising is to stop early. With a short schedule,
+#   InfoNCE recovers part of the gap at $\sigma = 0.5$, and most of it at $\sigma = 0.8$. So a lead over InfoNCE's last
+#   epoch overstates the gain. The library's baseline `infonce_early` chooses its own number of epochs.
+# - **The robust loss does most of the work.** Much of the gap remains without GFQ and BTU, as you can find out under
+#   "Things to try".
+# - **Wardrobe is easy to memorise.** Our composer starts from nothing. Over a backbone that already matches images with
+#   texts, wrong triplets do less harm, and there is less to gain.
 #
-# Our models are far smaller than the paper's, so these runs can neither confirm nor refute the paper's own results.
+# Lesson 05 measures all three over several seeds, with error bars, and on real photographs too.
+# Our models are far smaller than the paper's, so our runs can neither confirm nor refute the paper's own results.
 
 # %% [markdown] slideshow={"slide_type": "slide"}
 # ## 14. Retrieval examples
 #
 # Finally we search with both models. Each pair of rows below is one test query, with the five images that each model
 # ranks highest. We chose the queries for their variety of garments, not for their results. The reference is on the
-# left, and the right answer is shown apart on the far right. A blue frame marks that target wherever it appears. A
-# result with no frame counts as a miss, even where it would please the shopper just as much.
+# left, and the right answer is shown apart on the far right. A blue frame marks that target wherever it appears. An
+# amber frame marks another image that would please the shopper just as much, but that counts as a miss.
 
 # %% slideshow={"slide_type": "subslide"}
 EXAMPLES = [0, 100, 800]  # try any numbers from 0 to 1649
 retrieved = {"ConeSep": search(conesep), "InfoNCE": search(infonce)}
-show(tour_plots.retrieval_figure(dataset, retrieved, EXAMPLES), "tour_retrieval")
+show(pictures.retrieval_figure(dataset, retrieved, EXAMPLES, "What each model finds in wardrobe"), "tour_retrieval")
 
 # %% [markdown] slideshow={"slide_type": "slide"}
 # ## Things to try
 #
 # Write down your prediction first. Then make the change, and run the notebook again from the top.
 #
-# 1. Set `SIGMA` to 0, and then to 0.8. What happens to the gap, and to the two histograms?
-# 2. Set `KAPPA` to 0, which switches off GFQ and BTU. How much of the gap is left?
-# 3. Set `OMEGA` to 0.2, so that GFQ must trust some wrong triplets. Where do those triplets go in ConeSep's histogram?
+# 1. Set `EPOCHS` to 5, so that InfoNCE stops before it has memorised much. How does it compare with its long run, and
+#    with ConeSep's long run?
+# 2. Set both `OMEGA` and `KAPPA` to 0, which switches off GFQ and BTU. How much of the gap is left?
+# 3. Set `SIGMA` to 0. What does GFQ's threshold do when nothing is wrong, and what happens to the gap?
 
 # %% [markdown] slideshow={"slide_type": "skip"}
 # <details><summary>Solution: what to expect</summary>
 #
-# 1. At σ = 0 the histograms show only clean triplets. There is nothing to distrust, and section 13 gives the price of
-#    distrusting anyway. At σ = 0.8, the stored runs put ConeSep ahead of InfoNCE
-#    (+10.5 ± 0.5<!-- lead("conesep", "infonce", "wardrobe", sigma=0.8) -->), but both suffer. ConeSep's score falls to
-#    42.1<!-- runs("conesep", "wardrobe", sigma=0.8) -->, from 68.5<!-- runs("conesep", "wardrobe", sigma=0.5) --> at
-#    σ = 0.5. GFQ always trusts half of the triplets, but now only a fifth are clean. So most of the triplets that GFQ
-#    trusts must be wrong, and you should expect ConeSep's two groups to overlap more.
-# 2. Most of the gap remains. NBL is still there, and section 13 shows how much its robust loss achieves alone.
-# 3. Half of the triplets are wrong and only a fifth are called noisy, so GFQ must trust at least three in five of the
-#    wrong triplets. BTU pulls those queries towards their wrong targets, so they move right, towards the clean triplets.
+# These figures are from one seed.
+#
+# 1. InfoNCE's R@5 is about 44 after the short run, which is above its long run, but still well below ConeSep's.
+# 2. Most of the gap remains, with an R@5 of about 59. The robust loss is still there, and it already ignores the
+#    triplets that contradict what the model has learned.
+# 3. The fidelities are all close to their mean, so the threshold keeps nearly every triplet. There is nothing to gain,
+#    and the two losses end close together.
 #
 # </details>
 

@@ -64,7 +64,8 @@ def test_the_solution_gets_full_marks(built):
     ("question", "right", "wrong"),
     [
         ("gfq", ".clamp(0, 1 / math.sqrt(2))", ".clamp(0, 1)"),  # not held at its peak
-        ("gfq", "ranks >= math.floor(omega * len(fidelities))", "fidelities > fidelities.quantile(omega)"),
+        ("gfq", "fidelities >= omega", "fidelities > omega"),
+        ("gfq", "omega * fidelities.mean()", "fidelities.quantile(omega)"),  # a fixed share
         ("gfq", "squared = ", BORROWED),
         ("sinkhorn", "log_G = ", WITHOUT_LOGS),
         ("soft_labels", "hard.roll(len(Z), dims=1)", "torch.zeros_like(hard)"),  # no route is forbidden

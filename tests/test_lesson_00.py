@@ -1,13 +1,9 @@
-import io
-
 import pytest
 import torch
 from lesson_tools import hint, solutions
-from PIL import Image
 
 from conesep_course.exercises.noise import check_purity, check_recall_at, check_text_gain
 from conesep_course.plots import noise_plots
-from conesep_course.plots.style import as_png
 from conesep_lib import Config
 from conesep_lib.datasets import load_dataset
 from conesep_lib.noise import KINDS, mixed_noise
@@ -88,14 +84,6 @@ def game(dataset):
 
 def words_in(figure):
     return [text.get_text() for text in figure.axes[0].texts]
-
-
-@pytest.mark.parametrize(("sigma", "noise", "label"), [(0, "mixed", "clean"), (1, "hard", "wrong text")])
-def test_the_browser_follows_its_controls(dataset, sigma, noise, label):
-    figure = noise_plots.NoiseBrowser(dataset, torch.zeros(len(dataset.train))).draw(sigma, noise, page=1)
-    assert words_in(figure).count(label) == noise_plots.PAGE
-    assert "(0 references" in figure.get_suptitle()
-    assert Image.open(io.BytesIO(as_png(figure))).format == "PNG"
 
 
 def test_each_puzzle_has_one_visibly_wrong_triplet(game):

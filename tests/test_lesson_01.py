@@ -7,17 +7,15 @@ import torch
 from lesson_tools import hint, solutions
 
 from conesep_course.exercises import gfq as checks
-from conesep_course.plots.gfq_plots import crossings
+from conesep_course.plots.gfq_plots import batch_figure
 from conesep_course.plots.style import as_png
-from conesep_lib.config import Config
-from conesep_lib.datasets import wardrobe
 
 EXERCISES = ("best_purity", "exact_boundary", "threshold_cut")
 
 
-def cut(boundary, best, omega, root=-1, ceiling=0.5**0.5):
-    x = min(best - boundary, ceiling)
-    return boundary + math.sqrt((1 + root * math.sqrt(1 - 4 * omega * x**2 * (1 - x**2))) / 2)
+def cut(similarity, boundary, omega, root=-1, ceiling=0.5**0.5):
+    x = (similarity - boundary).clamp(0, ceiling)
+    return boundary + math.sqrt((1 + root * math.sqrt(1 - 4 * omega * (x**2 * (1 - x**2)).mean().abs())) / 2)
 
 
 def off_diagonal_sum(queries, targets):
@@ -32,7 +30,7 @@ MISTAKES = [
     ("exact_boundary", lambda q, t: (q @ t.T)[~torch.eye(len(q), dtype=torch.bool)].mean(), "N × N matrix"),
     ("threshold_cut", lambda *given: cut(*given, root=1), "falling side"),
     ("threshold_cut", lambda *given: cut(*given, ceiling=2), "clamped"),
-    ("threshold_cut", lambda *given: cut(*given) - given[0], "not a height"),
+    ("threshold_cut", lambda *given: cut(*given) - given[1], "not a height"),
 ]
 
 
@@ -47,18 +45,8 @@ def test_a_plausible_mistake_gets_its_own_hint(name, mistake, words):
     assert words in hint(getattr(checks, f"check_{name}"), mistake)
 
 
-@pytest.mark.parametrize(
-    ("kept", "title", "images"),
-    [
-        ([0, 0, 0, 0], "GFQ keeps 0 of 4 triplets, 0 of them clean; 2 changed sides", 4),
-        ([1, 0, 1, 0], "GFQ keeps 2 of 4 triplets, 1 of them clean; 0 changed sides", 0),
-        ([0, 1, 0, 1], "GFQ keeps 2 of 4 triplets, 1 of them clean; 4 changed sides", 6),
-    ],
-)
-def test_the_widget_counts_and_shows_what_crossed(kept, title, images):
-    dataset = wardrobe.read(Config())
-    kind, before = torch.tensor([0, 0, 2, 3]), torch.tensor([True, False, True, False])
-    figure = crossings(dataset, dataset.train[:4], kind, torch.zeros(4), 0.1, torch.tensor(kept).bool(), before)
-    assert figure.get_suptitle() == title
-    assert sum(len(axis.images) for axis in figure.axes) == images
+@pytest.mark.parametrize(("kept", "counts"), [([0, 0, 0, 0], (0, 0)), ([1, 0, 1, 0], (2, 1)), ([1, 1, 1, 1], (4, 2))])
+def test_the_widget_counts_what_is_kept(kept, counts):
+    figure = batch_figure(torch.tensor([0, 0, 2, 3]), torch.zeros(4), 0.1, torch.tensor(kept).bool(), "made up")
+    assert figure.get_suptitle() == "GFQ keeps {} of 4 triplets, and {} of those are clean\nmade up".format(*counts)
     assert as_png(figure).startswith(b"\x89PNG")

@@ -27,8 +27,7 @@ def definitions(code):
         return is_constant or is_torch or isinstance(node, ast.FunctionDef | ast.ClassDef)
 
     torch.manual_seed(0)
-    images, noise_images = torch.randn(2, 64, 960)
-    names = {"images": images, "noise_images": noise_images, "texts": torch.randn(64, 384)}
+    names = {"images": torch.randn(64, 960) + torch.randn(960), "texts": torch.randn(64, 384)}
     names |= {"triplets": torch.randint(64, [32, 3]), "device": torch.device("cpu")}
     exec(compile(ast.Module(list(filter(is_wanted, ast.parse(code).body)), []), "tour", "exec"), names)
     return names
@@ -73,7 +72,10 @@ def test_the_proof_passes():
         ("(-0.02 - c)", "(0.02 - c)"),
         ("torch.log(1 - p)", "torch.log(1 + p)"),
         ("(matching - level)", "(matching + level)"),
-        ("argsort(stable=True)", "argsort(stable=True, descending=True)"),
+        ("target.mean(dim=0) + ", ""),
+        ("fidelities.mean()", "fidelities.max()"),
+        ("robust_loss(S, clean)", "robust_loss(S, clean | ~clean)"),
+        ("S.detach() / TAU", "S / TAU"),  # a gradient through w
         ("forbidden=hard_labels(~clean)", "forbidden=hard_labels(clean)"),
         ("Fc @ Fneg.T], dim=1", "Fneg @ Fc.T], dim=1"),
         ("iterations=20", "iterations=2"),

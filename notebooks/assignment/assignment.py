@@ -56,9 +56,8 @@ torch.set_num_threads(1)  # these tensors are too small to gain from more
 # x_i = \mathrm{clamp}\left(S_{ii} - \mathbb{B},\ 0,\ 1/\sqrt{2}\right), \qquad \mathcal{F}_i = x_i^2 \, (1 - x_i^2)
 # $$
 #
-# Then write `partition`, which returns a Boolean tensor that is true for the clean triplets. Exactly
-# $\lfloor \omega B \rfloor$ triplets are noisy: those of lowest fidelity. Among equal fidelities, the triplet that comes
-# earlier in the batch is called noisy first.
+# Then write `partition`, which returns a Boolean tensor that is true for the clean triplets. A triplet is clean if its
+# fidelity is at least $\omega$ times the batch's mean fidelity. So if every fidelity is 0, every triplet is clean.
 
 # %% [raw]
 # # BEGIN SOLUTION
@@ -74,8 +73,7 @@ def fidelity(matching, boundary):  # [B] and a number give [B]
 
 def partition(fidelities, omega):  # [B] and a number give [B], true where clean
     # BEGIN SOLUTION
-    ranks = fidelities.argsort(stable=True).argsort()
-    return ranks >= math.floor(omega * len(fidelities))
+    return fidelities >= omega * fidelities.mean()
     # END SOLUTION
 
 
@@ -89,7 +87,7 @@ def partition(fidelities, omega):  # [B] and a number give [B], true where clean
 # %%
 def test_gfq_example(torch, fidelity, partition):
     torch.testing.assert_close(fidelity(torch.tensor([0.6, 0.1, 0.3]), 0.1), torch.tensor([0.1875, 0.0, 0.0384]))
-    clean = partition(torch.tensor([0.2, 0.05, 0.1, 0.0]), 0.5)
+    clean = partition(torch.tensor([0.2, 0.02, 0.1, 0.0]), 0.5)
     torch.testing.assert_close(clean, torch.tensor([True, False, True, False]))
 
 
@@ -112,11 +110,11 @@ def test_fidelity_is_held_at_both_ends(torch, fidelity):
 
 # %%
 # HIDDEN
-def test_partition_with_ties_and_any_share(torch, partition):
-    values = [7 * row % 5 / 20 for row in range(43)]
-    lowest_first = sorted(range(43), key=values.__getitem__)
-    for omega, count in ((0, 0), (0.25, 10), (0.5, 21), (0.9, 38), (1, 43)):
-        assert partition(torch.tensor(values), omega).tolist() == [row not in lowest_first[:count] for row in range(43)]
+def test_partition_at_any_threshold(torch, partition):
+    fidelities = torch.tensor([1, 0, 8, 2, 0, 1, 4, 0]) / 32  # their mean is exactly 2/32
+    for omega, kept in ((0, range(8)), (0.5, [0, 2, 3, 5, 6]), (0.75, [2, 3, 6]), (1, [2, 3, 6])):
+        assert partition(fidelities.clone(), omega).tolist() == [row in kept for row in range(8)]
+    assert partition(torch.zeros(5), 0.5).tolist() == [True] * 5
 
 
 # %% [raw]
@@ -188,7 +186,8 @@ def test_sinkhorn_is_own_work(torch, sinkhorn):
 # HIDDEN
 def test_sinkhorn_against_float64(torch, sinkhorn):
     generator = torch.Generator().manual_seed(0)
-    cost, forbidden = 0.4 + 0.6 * torch.rand(5, 8, generator=generator), torch.eye(5, 8, dtype=torch.bool)
+    cost = 0.4 + 0.6 * torch.rand(5, 8, generator=generator)
+    forbidden = torch.eye(5, 8, dtype=torch.bool)
     u, v = (torch.randn(size, generator=generator).softmax(0) for size in (5, 8))
     for epsilon, iterations in ((0.5, 50), (0.05, 3), (0.002, 50)):
         G, b = (-cost.double() / epsilon).exp() * ~forbidden, torch.ones(8).double()
@@ -370,7 +369,8 @@ def test_btu_loss_and_its_gradient(torch, btu_loss, soft_labels):
 # The cell below trains a tiny model with your functions, on a made-up task that needs no download. The right target is
 # the sum of the reference and the text, but half of the training triplets have been given another triplet's target.
 # The model warms up with InfoNCE. After that, your GFQ partitions each batch, and your BTU loss trains the model. To
-# keep the code short, we leave out NBL's losses and set the boundary to 0.
+# keep the code short, we set the boundary to 0 and leave out NBL's three losses. The BTU loss then stands alone, so it
+# needs neither the weight $\kappa$ nor the factor $w$ that the course adds to the paper's loss.
 #
 # `run(omega, seed)` returns R@1: the percentage of 500 new, clean queries whose own target comes first.
 
@@ -383,7 +383,8 @@ def made_up_triplets(count):
 
 def run(omega, seed):
     torch.manual_seed(seed)
-    (inputs, Ft), (test_inputs, test_Ft) = made_up_triplets(384), made_up_triplets(500)
+    inputs, Ft = made_up_triplets(384)
+    test_inputs, test_Ft = made_up_triplets(500)
     Ft[:192] = Ft[:192].roll(1, dims=0)  # half of the targets are now wrong
     model = nn.Sequential(nn.Linear(32, 128), nn.GELU(), nn.Linear(128, 2 * 16))  # gives Fc and Fneg
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
@@ -411,7 +412,7 @@ def run(omega, seed):
 # %% [markdown]
 # ## 5. Run the experiment (10 points)
 #
-# Fill `recalls`, so that `recalls[omega]` lists R@1 for the seeds 0, 1 and 2, for each $\omega$ of 0, 0.5 and 0.9.
+# Fill `recalls`, so that `recalls[omega]` lists R@1 for the seeds 0, 1 and 2, for each $\omega$ of 0, 0.5 and 1.
 #
 # Then compare $\omega = 0.5$ with $\omega = 0$. Two runs with the same seed share their data and their starting weights,
 # so take the difference seed by seed: R@1 at 0.5 minus R@1 at 0. Set `gap` to the mean of the three differences. Set
@@ -422,7 +423,7 @@ def run(omega, seed):
 # # BEGIN SOLUTION
 
 # %%
-recalls = {omega: [run(omega, seed) for seed in range(3)] for omega in (0, 0.5, 0.9)}  # SOLUTION
+recalls = {omega: [run(omega, seed) for seed in range(3)] for omega in (0, 0.5, 1)}  # SOLUTION
 differences = torch.tensor(recalls[0.5]) - torch.tensor(recalls[0])  # SOLUTION NO PROMPT
 gap = differences.mean().item()  # SOLUTION
 margin = 4.303 * differences.std().item() / math.sqrt(3)  # SOLUTION
@@ -437,7 +438,7 @@ print(recalls, gap, margin, sep="\n")
 
 # %%
 def test_experiment_has_every_run(recalls):
-    assert isinstance(recalls, dict) and sorted(recalls) == [0, 0.5, 0.9], "Give recalls one entry for each omega."
+    assert isinstance(recalls, dict) and sorted(recalls) == [0, 0.5, 1], "Give recalls one entry for each omega."
     assert all(len(values) == 3 for values in recalls.values()), "Each entry needs three seeds."
 
 
@@ -446,7 +447,7 @@ def test_experiment_has_every_run(recalls):
 def test_experiment_reports_real_runs(run, recalls, gap, margin):
     from statistics import mean, stdev
 
-    for omega, seed in ((0, 2), (0.5, 0), (0.9, 1)):
+    for omega, seed in ((0, 2), (0.5, 0), (1, 1)):
         assert abs(recalls[omega][seed] - run(omega, seed)) < 0.01, "these are not the numbers that run gives"
     paired = [float(first - second) for first, second in zip(recalls[0.5], recalls[0], strict=True)]
     assert abs(gap - mean(paired)) < 0.05 and abs(margin - 4.303 * stdev(paired) / 3**0.5) < 0.05
@@ -468,8 +469,8 @@ def test_experiment_reports_real_runs(run, recalls, gap, margin):
 # ## 6. Your conclusion (10 points, marked by your instructor)
 #
 # Answer in at most 150 words. Does your interval show that $\omega = 0.5$ and $\omega = 0$ differ? Explain what happens
-# to the wrong triplets at $\omega = 0$, and to the clean triplets at $\omega = 0.9$. Name one reason why the best
-# $\omega$ here might not be the best on a real dataset.
+# to the wrong triplets at $\omega = 0$, and what $\omega = 1$ would do to a training set with no wrong triplets. Name one
+# reason why the best $\omega$ here might not be the best on a real dataset.
 
 # %% [raw]
 # # BEGIN SOLUTION
@@ -479,9 +480,10 @@ def test_experiment_reports_real_runs(run, recalls, gap, margin):
 #
 # - 4 points: the answer quotes the gap with its margin, and claims a difference only if the interval excludes 0.
 # - 2 points: at $\omega = 0$ every triplet is trusted, so the hard labels pull the model towards the wrong targets.
-# - 2 points: at $\omega = 0.9$ at least four in five clean triplets are called noisy, and their right targets are forbidden.
-# - 2 points: any sound limit. For example, the true share of wrong triplets is known here and unknown in practice, the
-#   anchors here are not shaped by NBL, or this task has no hard noise.
+# - 2 points: at $\omega = 1$ every triplet below the batch's mean fidelity is called noisy, even if all are clean, and
+#   its right target is forbidden.
+# - 2 points: any sound limit. For example, the share of wrong triplets differs between datasets, the anchors here are
+#   not shaped by NBL, or this task has no hard noise.
 
 # %% [raw]
 # # END SOLUTION

@@ -21,12 +21,8 @@ def check_purity(attempt: Attempt) -> None:
             "Divide by the number kept, and not by the number that are clean.": sum(by_loss[:keep]) / sum(by_loss),
             "Give a share, not a percentage.": 100 * fmean(by_loss[:keep]),
         }
-        expect_close(
-            attempt(losses, is_clean, keep),
-            fmean(by_loss[:keep]),
-            "What share of the kept triplets is clean?",
-            slips=slips,
-        )
+        hint = "What share of the kept triplets is clean?"
+        expect_close(attempt(losses, is_clean, keep), fmean(by_loss[:keep]), hint, slips=slips)
 
 
 @check
@@ -60,7 +56,9 @@ def check_text_gain(attempt: Attempt) -> None:
         return normalize(torch.cat([reference, text], dim=-1).matmul(mixing).tanh(), dim=-1)
 
     for count in (6, 2):
-        references, texts, targets = torch.randn(count, 4), torch.randn(count, 3), normalize(torch.randn(count, 5))
+        references = torch.randn(count, 4)
+        texts = torch.randn(count, 3)
+        targets = normalize(torch.randn(count, 5))
         expected = []
         for i in range(count):
             under_text = [float(query(references[i], text) @ targets[i]) for text in texts]

@@ -1,4 +1,4 @@
-"""The figures and widgets of lesson 00: kinds of noise, memorisation, the small-loss rule and modality suppression."""
+"""The figures and the puzzle of lesson 00: kinds of noise, memorisation, small losses and modality suppression."""
 
 import math
 
@@ -13,56 +13,29 @@ from conesep_course.plots.pictures import triplet_figure
 from conesep_course.plots.style import BLUE, GREY, INK, KIND_COLOURS, KIND_LABELS, panels
 from conesep_course.plots.widgets import explore
 from conesep_lib.datasets import Dataset
-from conesep_lib.noise import KINDS, NoiseRecord, hard_noise, mixed_noise
+from conesep_lib.noise import KINDS, NoiseRecord
 
-PAGE = 6  # triplets
-LETTERS, NO_GUESS = "ABCD", "?"
+LETTERS = "ABCD"
+NO_GUESS = "?"
 LINE_STYLES = {"clean": "-", "reference": "--", "text": "-", "target": "-."}  # curves often overlap
 
 
 def kinds_figure(dataset: Dataset, triplets: Tensor, record: NoiseRecord, rows: Tensor, title: str) -> Figure:
-    """These rows of the triplets [N, 3], each under the name of its kind."""
+    """Draw these rows of the triplets [N, 3], each under the name of its kind."""
     kinds = [KINDS[kind] for kind in record.kind[rows].tolist()]
-    labels, colours = [KIND_LABELS[kind] for kind in kinds], [KIND_COLOURS[kind] for kind in kinds]
-    return triplet_figure(dataset, triplets[rows], title, labels, colours)
-
-
-class NoiseBrowser:
-    """Pages of the training set under any noise. A page always holds the same rows."""
-
-    def __init__(self, dataset: Dataset, likeness: Tensor) -> None:
-        self.dataset, self.likeness = dataset, likeness
-        self.pages = torch.randperm(len(dataset.train), generator=_seeded(1)).split(PAGE)
-
-    def draw(self, sigma: float, noise: str, page: int) -> Figure:
-        if noise == "hard":
-            triplets, record = hard_noise(self.dataset.train, sigma, self.likeness, _seeded(0))
-        else:
-            triplets, record = mixed_noise(self.dataset.train, sigma, _seeded(0))
-        counts = {kind: int(record.of_kind(kind).sum()) for kind in KINDS}
-        parts = ", ".join(f"{counts[kind]:,} {kind}s" for kind in KINDS[1:])
-        wrong = len(triplets) - counts["clean"]
-        title = (
-            f"At σ = {sigma:.2f}, {noise} noise corrupts {wrong:,} of wardrobe's {len(triplets):,} triplets\n({parts})"
-        )
-        return kinds_figure(self.dataset, triplets, record, self.pages[page - 1], title)
-
-    def show(self, name: str) -> None:
-        explore(
-            self.draw,
-            name,
-            sigma=ipywidgets.FloatSlider(0.5, min=0, max=1, step=0.05, description="σ"),
-            noise=ipywidgets.Dropdown(options=["mixed", "hard"], description="noise"),
-            page=ipywidgets.IntSlider(1, min=1, max=min(50, len(self.pages)), description="page"),
-        )
+    labels = [KIND_LABELS[kind] for kind in kinds]
+    return triplet_figure(dataset, triplets[rows], title, labels, [KIND_COLOURS[kind] for kind in kinds])
 
 
 class SpotTheWrongTriplet:
     """Puzzles of three clean triplets and a wrong one, which is drawn from the rows that are `visibly_wrong` [N]."""
 
     def __init__(self, dataset: Dataset, triplets: Tensor, record: NoiseRecord, visibly_wrong: Tensor) -> None:
-        self.dataset, self.triplets, self.record = dataset, triplets, record
-        self.clean_rows, self.wrong_rows = record.is_clean.nonzero()[:, 0], visibly_wrong.nonzero()[:, 0]
+        self.dataset = dataset
+        self.triplets = triplets
+        self.record = record
+        self.clean_rows = record.is_clean.nonzero()[:, 0]
+        self.wrong_rows = visibly_wrong.nonzero()[:, 0]
 
     def rows(self, puzzle: int) -> Tensor:
         generator = _seeded(puzzle)
@@ -72,7 +45,7 @@ class SpotTheWrongTriplet:
         return torch.cat([clean, wrong])[torch.randperm(len(LETTERS), generator=generator)]
 
     def answer(self, puzzle: int) -> tuple[str, str]:
-        """The wrong triplet's letter and kind."""
+        """Return the wrong triplet's letter and kind."""
         kinds = self.record.kind[self.rows(puzzle)]
         return LETTERS[int(kinds.argmax())], KINDS[int(kinds.max())]
 
@@ -83,19 +56,11 @@ class SpotTheWrongTriplet:
             return triplet_figure(self.dataset, self.triplets[rows], title, LETTERS)
         letter, wrong_part = self.answer(puzzle)
         reply = "Yes" if guess == letter else f"No, {guess} is clean"
-        kinds = [KINDS[kind] for kind in self.record.kind[rows].tolist()]
-        return triplet_figure(
-            self.dataset,
-            self.triplets[rows],
-            f"{reply}: {letter} has a wrong {wrong_part}",
-            [f"{place}: {KIND_LABELS[kind]}" for place, kind in zip(LETTERS, kinds, strict=True)],
-            [KIND_COLOURS[kind] for kind in kinds],
-        )
+        title = f"{reply}: {letter} has a wrong {wrong_part}"
+        colours = [KIND_COLOURS[KINDS[kind]] for kind in self.record.kind[rows].tolist()]
+        return triplet_figure(self.dataset, self.triplets[rows], title, LETTERS, colours)
 
     def show(self, name: str) -> None:
-        if len(self.clean_rows) < len(LETTERS) or not len(self.wrong_rows):
-            print("A puzzle needs both clean and wrong triplets. Choose a σ between 0 and 1.")
-            return
         puzzle = ipywidgets.IntSlider(1, min=1, max=30, description="puzzle")
         guess = ipywidgets.ToggleButtons(options=[NO_GUESS, *LETTERS], description="your guess")
         guess.style.button_width = "3em"
@@ -106,14 +71,14 @@ class SpotTheWrongTriplet:
 def memorisation_figure(
     losses: Tensor, record: NoiseRecord, scores: list[float], clean_score: float, batch_size: int, title: str
 ) -> Figure:
-    """Each kind's mean loss, from `losses` [epochs, N], beside the evaluation score after each epoch."""
+    """Plot each kind's mean loss, from `losses` [epochs, N], beside the evaluation score after each epoch."""
     figure, (left, right) = panels(title, columns=2)
     _by_epoch(left, {kind: losses[:, rows].mean(1).tolist() for kind, rows in _kinds_in(record).items()})
     _level(left, math.log(batch_size), "a blind guess")
     left.set(title="Training triplets", ylabel="mean loss", ylim=(0, None))
     left.legend(loc="upper right", bbox_to_anchor=(1, 0.72))
     right.plot(range(1, len(scores) + 1), scores, color=BLUE, label="trained on the noisy triplets")
-    _level(right, clean_score, "trained on the clean triplets, last epoch")
+    _level(right, clean_score, "a short run on the clean triplets")
     right.set(title="Unseen, clean queries", xlabel="epoch", ylabel="score (%)", ylim=(0, 100))
     right.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5]))
     right.legend(loc="lower right")
@@ -123,21 +88,17 @@ def memorisation_figure(
 def small_loss_figure(
     losses: Tensor, record: NoiseRecord, aurocs: dict[str, list[float]], epochs: list[int], title: str
 ) -> Figure:
-    """Histograms of `losses` [epochs, N] after each of `epochs`, beside each wrong kind's AUROC by epoch."""
+    """Draw histograms of `losses` [epochs, N] after each of `epochs`, beside each wrong kind's AUROC by epoch."""
     figure, (*histograms, curves) = panels(title, columns=len(epochs) + 1)
     edges = torch.linspace(0, 10, 31).tolist()
     for axes, epoch in zip(histograms, epochs, strict=True):
         for kind, rows in _kinds_in(record).items():
             values = losses[epoch - 1, rows].clamp(max=edges[-1])
             weights = torch.full_like(values, 100 / len(values))
-            colour, label = KIND_COLOURS[kind], KIND_LABELS[kind]
-            axes.hist(values, edges, weights=weights, histtype="step", color=colour, linewidth=2, label=label)
-        axes.set(
-            title=f"After epoch {epoch}",
-            xlabel="loss (10 and above in the last bin)",
-            ylabel="triplets of that kind (%)",
-        )
-    histograms[-1].legend()
+            axes.hist(values, edges, weights=weights, histtype="step", color=KIND_COLOURS[kind], linewidth=2)
+        axes.set(title=f"After epoch {epoch}", xlabel="loss (10 and above in the last bin)")
+    histograms[0].set_ylabel("triplets of that kind (%)")
+    histograms[-1].legend([KIND_LABELS[kind] for kind in _kinds_in(record)])
     _by_epoch(curves, aurocs)
     _level(curves, 0.5, "a coin toss")
     curves.set(title="The loss as a noise detector", ylabel="AUROC", ylim=(0, 1))
@@ -146,7 +107,7 @@ def small_loss_figure(
 
 
 def suppression_figure(with_text: Tensor, blanked: Tensor, record: NoiseRecord, batch_size: int, title: str) -> Figure:
-    """Losses [N] with each triplet's text and with a blank one: their means by kind, and the difference."""
+    """Compare the losses [N] with each triplet's text and with a blank one: their means, and their difference."""
     figure, (left, right) = panels(title, columns=2)
     kinds = _kinds_in(record)
     gain = blanked - with_text

@@ -6,14 +6,14 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from conesep_course.plots.pictures import Ranking, ranking_figure, triplet_figure
+from conesep_course.plots.pictures import triplet_figure
 from conesep_course.plots.style import KIND_COLOURS, KIND_LABELS, panels
 from conesep_lib.datasets import Dataset
 from conesep_lib.noise import KINDS, record_of
 
 
 def noise_figure(dataset: Dataset, triplets: Tensor) -> Figure:
-    """The middle triplet of each kind that occurs among the noisy `triplets` [N, 3]."""
+    """Draw the middle triplet of each kind that occurs among the noisy `triplets` [N, 3]."""
     record = record_of(dataset.train, triplets)
     members = {kind: record.of_kind(kind).nonzero()[:, 0] for kind in KINDS if record.of_kind(kind).any()}
     examples = triplets[[int(rows.median()) for rows in members.values()]]
@@ -23,7 +23,7 @@ def noise_figure(dataset: Dataset, triplets: Tensor) -> Figure:
 
 
 def recall_figure(recalls: Mapping[str, Sequence[float]], sigma: float) -> Figure:
-    """Each method's R@5 after every epoch."""
+    """Plot each method's R@5 after every epoch."""
     endings = " and ".join(f"{method} ends at {values[-1]:.1f}" for method, values in recalls.items())
     figure, (axes,) = panels(f"R@5 on wardrobe at σ = {sigma:g}, one seed: {endings}")
     for (method, values), marker in zip(recalls.items(), "os^D", strict=False):
@@ -35,7 +35,7 @@ def recall_figure(recalls: Mapping[str, Sequence[float]], sigma: float) -> Figur
 
 
 def similarity_figure(similarities: Mapping[str, Tensor], is_wrong: Tensor) -> Figure:
-    """Each method's S_ii [N], for the clean triplets and for the wrong ones."""
+    """Plot each method's S_ii [N], for the clean triplets and for the wrong ones."""
     title = "How well each model fits wardrobe's training triplets after the last epoch"
     figure, axes = panels(title, columns=len(similarities), height=3.3)
     groups = [("clean", ~is_wrong, KIND_COLOURS["clean"]), ("wrong", is_wrong, KIND_COLOURS["text"])]
@@ -47,15 +47,3 @@ def similarity_figure(similarities: Mapping[str, Tensor], is_wrong: Tensor) -> F
         panel.set(title=method, xlabel="similarity of the query and its given target", ylabel="triplets")
         panel.legend(loc="upper left")
     return figure
-
-
-def retrieval_figure(dataset: Dataset, found: Mapping[str, Tensor], queries: Sequence[int]) -> Figure:
-    """What each method `found` [Q, k] for these evaluation queries."""
-    rankings = []
-    for query in queries:
-        reference, text, target = dataset.evaluation[0].triplets[query].tolist()
-        for method, best in found.items():
-            rankings.append(Ranking(method, reference, dataset.texts[text], best[query].tolist(), target))
-    return ranking_figure(
-        dataset, rankings, "What each model retrieves from wardrobe's gallery; a frame marks the target"
-    )
