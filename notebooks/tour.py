@@ -338,9 +338,10 @@ def robust_loss(S, rows):  # [B, B], and [B] that is true for the rows of R
 # The other two losses shape the anchors. Later we will want to move a distrusted query away from its given target.
 # "Away" could be any direction, so NBL learns a definite place for the query to go: its anchor.
 #
-# The **inter loss** is meant to make the anchor retrieve the opposite of what the query retrieves. (Lesson 02 measures
-# how far it succeeds.) The loss pushes each anchor away from its own triplet's target, and pulls it towards all the
-# other targets. The sign $t_{ij}$, which has nothing to do with the text $t$, is −1 for a push and +1 for a pull:
+# The **inter loss** is meant to make the anchor retrieve the opposite of what the query retrieves. (Lesson 02 finds
+# that our small model falls well short of this aim.) The loss pushes each anchor away from its own triplet's target,
+# and pulls it towards all the other targets. The sign $t_{ij}$, which has nothing to do with the text $t$, is −1 for a
+# push and +1 for a pull:
 #
 # $$
 # L_{\text{inter}} = -\frac{1}{B^2} \sum_{i, j} \log \mathrm{sigmoid}\left(\frac{t_{ij} \, s(F_{neg,i}, F_{t,j})}{\tau}\right),
@@ -695,19 +696,17 @@ similarities = {"ConeSep": matching_similarity(conesep), "InfoNCE": matching_sim
 show(tour_plots.similarity_figure(similarities, is_wrong), "tour_similarity")
 
 # %% [markdown]
-# InfoNCE fits the wrong triplets almost as closely as the clean ones: it has memorised them. ConeSep separates the two
-# groups, apart from some overlap, although nobody told it which triplets were wrong. Its similarities are smaller
-# overall, but that does no harm, because a search depends only on their order.
+# InfoNCE fits the wrong triplets almost as closely as the clean ones: it has memorised them. ConeSep leaves most of the
+# wrong triplets far behind, although nobody told it which they were. It does not catch them all: the orange bump on the
+# right is wrong triplets that it has learned like clean ones.
 
 # %% jupyter={"source_hidden": true} slideshow={"slide_type": "skip"} tags=["hide-input"]
 # Checks on the findings
 separation = {name: values[~is_wrong].mean() - values[is_wrong].mean() for name, values in similarities.items()}
 if UNDER_TEST:  # InfoNCE fits the wrong triplets almost as closely as the clean ones
     assert separation["InfoNCE"] < 0.15
-if UNDER_TEST:  # ConeSep separates the two groups
-    assert separation["ConeSep"] > 0.3
-if UNDER_TEST:  # Its similarities are smaller overall
-    assert similarities["ConeSep"].mean() < similarities["InfoNCE"].mean()
+if UNDER_TEST:  # ConeSep leaves most of the wrong triplets far behind, but does not catch them all
+    assert separation["ConeSep"] > 0.4 and (similarities["ConeSep"][is_wrong] > 0.5).float().mean() > 0.1
 
 # %% [markdown] slideshow={"slide_type": "slide"}
 # ## 13. How far does this result carry?
