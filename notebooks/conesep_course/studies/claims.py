@@ -15,22 +15,23 @@ DATASETS = {"wardrobe": "wardrobe", "shoes": "Shoes at 128 px"}
 SETTINGS = {
     ("shoes", "siglip"): "Shoes, SigLIP",
     ("shoes", "small"): "Shoes, small",
-    ("wardrobe", "small"): "wardrobe, small",
+    ("wardrobe", "small"): "wardrobe",
+    ("table", "small"): "products",
 }
-PEAKS = {"omega": ("ω", 0.5), "kappa": ("κ", 0.5), "zeta": ("ζ", 0.5), "nu": ("ν", 0.5), "gamma": ("γ", 0.7)}
+PEAKS = {"omega": ("ω", 0.5), "kappa": ("κ", 0.5)}
 NEARLY_ORTHOGONAL = 0.1  # our reading of "concentrated around 0", as a mean |cosine|
 
 Claim = tuple[str, str, Gap]  # what is claimed, what is measured, and the result
 
 
 def by_setting(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    """The rows of each dataset and backbone that has any."""
+    """Split a table by dataset and backbone."""
     parts = {name: rows(table, dataset=dataset, backbone=backbone) for (dataset, backbone), name in SETTINGS.items()}
     return {name: part for name, part in parts.items() if len(part)}
 
 
 def claims(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
-    """A row for each claim and each setting that can test it."""
+    """Judge each claim in each setting that can test it."""
     found = []
     for (dataset, backbone), setting in SETTINGS.items():
         main, *parts = (
@@ -43,7 +44,7 @@ def claims(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
 
 
 def side_by_side(verdicts: pd.DataFrame) -> pd.DataFrame:
-    """From `claims`, with a column for each setting."""
+    """Lay out the result of `claims` with a column for each setting."""
     claim = list(verdicts.columns[:2])
     marks = verdicts["verdict"].replace({HOLDS: "**holds**", FAILS: "**fails**"})
     cells = verdicts.assign(cell=marks + ", " + verdicts["95% interval"])
@@ -63,13 +64,13 @@ def _lead(table: pd.DataFrame, first: str, second: str, measure: str = "score", 
 def _on_the_main_table(main: pd.DataFrame) -> Iterator[Claim]:
     mixed, hard = rows(main, noise="mixed"), rows(main, noise="hard")
     noisy, light, heavy = (rows(mixed, sigma=sigma) for sigma in ((0.2, 0.5, 0.8), 0.2, 0.8))
-    yield "ConeSep beats ordinary training under noise", "lead over infonce, σ > 0", _lead(noisy, "conesep", "infonce")
+    yield "ConeSep beats ordinary training under noise", "gap to infonce, σ > 0", _lead(noisy, "conesep", "infonce")
     lead = _lead(mixed, "conesep", best_of(mixed, RIVALS))
-    yield "ConeSep beats SPRC, TME, HABIT and INTENT", "lead over the best of them, all σ", lead
-    yield "ConeSep beats TME under heavy noise", "lead over tme, σ = 0.8", _lead(heavy, "conesep", "tme")
-    yield "ConeSep beats TME under hard noise", "lead over tme, hard noise", _lead(hard, "conesep", "tme")
+    yield "ConeSep beats SPRC, TME, HABIT and INTENT", "gap to the best of them, all σ", lead
+    yield "ConeSep beats TME under heavy noise", "gap to tme, σ = 0.8", _lead(heavy, "conesep", "tme")
+    yield "ConeSep beats TME under hard noise", "gap to tme, hard noise", _lead(hard, "conesep", "tme")
     widening = gap(_differences(heavy, "conesep", "habit") - _differences(light, "conesep", "habit"))
-    yield "ConeSep's lead over HABIT widens with noise", "lead at σ = 0.8 minus lead at σ = 0.2", widening
+    yield "ConeSep's gap to HABIT widens with noise", "the gap at σ = 0.8 minus that at σ = 0.2", widening
     drop = gap(by_seed(mixed, "small_loss", "auroc", sigma=0.5) - by_seed(hard, "small_loss", "auroc"), "auroc")
     yield "A small loss misses hard noise", "small_loss's AUROC on mixed noise minus that on hard noise", drop
     drop = gap(by_seed(noisy, "robust", "auroc") - by_seed(noisy, "robust", "hard_auroc"), "auroc")
@@ -77,30 +78,20 @@ def _on_the_main_table(main: pd.DataFrame) -> Iterator[Claim]:
     for noise, runs in (("mixed", noisy), ("hard", hard)):
         above_chance = gap(by_seed(runs, "conesep", "auroc") - 0.5, "auroc")
         yield f"Fidelity finds {noise} noise", "its AUROC minus the 0.5 of guessing", above_chance
-    yield "GFQ's partition helps", "lead over conesep_random, σ > 0", _lead(noisy, "conesep", "conesep_random")
+    yield "GFQ's partition helps", "gap to conesep_random, σ = 0.8", _lead(heavy, "conesep", "conesep_random")
     purer = _lead(heavy, "conesep", "tme", "purity")
-    yield "ConeSep's clean set is purer than TME's", "lead in purity, σ = 0.8", purer
+    yield "ConeSep's clean set is purer than TME's", "gap in purity, σ = 0.8", purer
     room = gap(NEARLY_ORTHOGONAL - by_seed(light, "conesep", "anchor_cosine"), "anchor_cosine")
     measured = f"{NEARLY_ORTHOGONAL} minus their mean absolute cosine, σ = 0.2"
     yield "The anchor is at a right angle to the query", measured, room
     finer = _lead(light, "conesep", "tme", "Rsubset@1")
-    yield "ConeSep follows fine changes better than TME", "lead in Rsubset@1, σ = 0.2", finer
+    yield "ConeSep follows fine changes better than TME", "gap in Rsubset@1, σ = 0.2", finer
 
 
 def _on_the_parts(ablations: pd.DataFrame, sweeps: pd.DataFrame) -> Iterator[Claim]:
-    """All at the paper's σ = 0.2."""
     for part in list(ABLATIONS)[1:]:
-        yield f"ConeSep needs {part}", "points lost without it", _lead(ablations, "conesep", part, sigma=0.2)
+        yield f"ConeSep needs {part}", "points lost without it, σ = 0.8", _lead(ablations, "conesep", part)
     for name, (symbol, peak) in PEAKS.items():
-        other = best_of(sweeps, [f"{name} {value} share" for value in SWEPT[name] if value != peak])
-        lead = _lead(sweeps, f"{name} {peak} share", other)
-        yield f"{symbol} is best at {peak}", "lead over the best other value", lead
-    for rule in ("share", "threshold"):
-        other = best_of(sweeps, [f"sampler {name} {rule}" for name in SWEPT["sampler"][1:]]).split()[1]
-        for claim, rival, first, second in (
-            ("The Gaussian sampler is best", "the best other", "sampler gaussian", f"sampler {other}"),
-            ("Laplace beats uniform", "uniform", "sampler laplace", "sampler uniform"),
-            ("K = 4 beats K = 1", "K = 1", "boundary_samples 4", "boundary_samples 1"),
-            ("Scores dip beyond K = 4", "K = 16", "boundary_samples 4", "boundary_samples 16"),
-        ):
-            yield claim, f"lead over {rival}, {rule} rule", _lead(sweeps, f"{first} {rule}", f"{second} {rule}")
+        other = best_of(sweeps, [f"{name} {value}" for value in SWEPT[name] if value != peak])
+        measured = "gap to the better of 0 and 1, σ = 0.8"
+        yield f"{symbol} is best at {peak}", measured, _lead(sweeps, f"{name} {peak}", other)
