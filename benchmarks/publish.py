@@ -14,11 +14,12 @@ from conesep_course.plots import study_plots
 from conesep_course.plots.overview import method_figure
 from conesep_course.plots.pictures import triplet_figure
 from conesep_course.plots.style import KIND_COLOURS, as_png
-from conesep_course.studies.claims import SETTINGS, by_setting
+from conesep_course.studies.claims import by_setting
 from conesep_course.studies.plans import STUDIES
 from conesep_course.studies.published import markdown, published
 from conesep_lib.datasets import load_dataset
 from conesep_lib.datasets.settings import DataSettings
+from conesep_lib.studies.plans import SEEDS
 from conesep_lib.studies.tables import rows, summary
 
 ROOT = Path(__file__).parent.parent
@@ -26,75 +27,54 @@ PAGES = (ROOT / "README.md", ROOT / "docs" / "results.md", ROOT / "docs" / "pair
 FIGURE = ROOT / "figures" / "headline.png"
 BLOCK = re.compile(r"<!-- table: (\w+) -->\n.*?<!-- end -->", re.DOTALL)
 EXAMPLE, OTHER_TEXT = 41, 4  # rows of wardrobe, for the first figure
-ON_PAIRS = ["infonce", "ncr", *study_plots.ORDER[1:]]
-BOUNDARY = {"boundary": "𝔹", "clean_similarity": "mean S_ii, clean", "wrong_similarity": "mean S_ii, wrong"}
-BOUNDARY |= {"below_boundary": "share at or below 𝔹", "auroc": "AUROC of the fidelity"}
+HEADLINE = ["infonce", "infonce_early", "robust", "tme", "conesep", "conesep_plus"]
+ON_TRIPLETS = ["untrained", *study_plots.METHODS, "image_only", "text_only"]
+HEADINGS = {"choices": "change", "sweeps": "setting", "partitions": "partition", "dropout": "method", "start": "method"}
 
 
-def labelled(cells: pd.DataFrame, heading: str) -> str:
-    """As Markdown, with the rows' labels in a first column."""
+def labelled(cells: pd.DataFrame, labels: list[str], heading: str) -> str:
+    """Write these rows as Markdown, with their labels in a first column."""
+    cells = cells.reindex([label for label in labels if label in cells.index]).fillna("").replace("", "not run")
     return markdown(cells.rename(index=study_plots.named).reset_index(names=heading))
 
 
-def side_by_side(table: pd.DataFrame, labels: list[str], heading: str, untrained: bool = False) -> str:
-    """Mean ± deviation of the score, with a column for each setting and noise that the table has."""
-    if untrained:  # it does not depend on the method, and hardly on the noise
-        start = rows(table, label="tme").assign(label="untrained", score=table["untrained"])
-        table, labels = pd.concat([table, start]), ["untrained", *labels]
-    parts = by_setting(table)
-    cells = pd.concat(
-        [summary(part).add_prefix(f"{name}, " * (len(parts) > 1)) for name, part in parts.items()], axis=1
-    )
-    cells = cells.reindex([label for label in labels if label in cells.index]).fillna("").replace("", "not run")
-    return labelled(cells, heading)
+def side_by_side(table: pd.DataFrame, labels: list[str], heading: str) -> str:
+    """Write the score's mean ± deviation, with a column for each setting and noise that the table has."""
+    start = rows(table, label="tme")  # the untrained score does not depend on the method, and hardly on the noise
+    table = pd.concat([table, start.assign(label="untrained", score=start["untrained"])])
+    parts = by_setting(rows(table, label=tuple(labels)))
+    columns = [summary(part).add_prefix(f"{name}, " if len(parts) > 1 else "") for name, part in parts.items()]
+    return labelled(pd.concat(columns, axis=1), labels, heading)
 
 
 def detection(main: pd.DataFrame) -> str:
-    means = {
-        name: part.groupby("label")["auroc"].mean()
-        for name, part in by_setting(rows(main, noise="mixed", sigma=0.5)).items()
-    }
-    table = pd.DataFrame(means).reindex(["infonce", "tme", "conesep", "conesep_plus"]).map("{:.3f}".format)
-    return labelled(table, "method")
+    parts = by_setting(rows(main, noise="mixed", sigma=0.5))
+    means = pd.DataFrame({name: part.groupby("label")["auroc"].mean() for name, part in parts.items()})
+    return labelled(means.map("{:.3f}".format), ["infonce", "tme", "conesep", "conesep_plus"], "method")
 
 
-def boundary(main: pd.DataFrame) -> str:
-    runs = rows(main, backbone="siglip", label="conesep", noise="mixed")
-    means = runs.groupby("sigma")[list(BOUNDARY)].mean().map("{:.2f}".format).replace("nan", "")
-    return markdown(means.rename(columns=BOUNDARY).reset_index(names="σ").astype(str))
-
-
-def on_pairs(dataset: str) -> str:
-    cells = summary(rows(published("pairs/main", None), dataset=dataset), "rsum")
-    return labelled(cells.reindex([label for label in ON_PAIRS if label in cells.index]), "method")
+def on_pairs(study: str, dataset: str, labels: list[str], heading: str) -> str:
+    return labelled(summary(rows(published(f"pairs/{study}"), dataset=dataset), "rsum"), labels, heading)
 
 
 def tables() -> dict[str, str]:
     every = {study: published(study, None) for study in STUDIES}
-    main, newcomers = (
-        every["main"].reset_index(drop=True),
-        ["infonce", "tme", "conesep", "conesep_random", "conesep_plus"],
-    )
-    shown = pd.concat([rows(main, backbone="siglip"), rows(main, dataset="wardrobe")])
-    voted = rows(every["aligned"], label=("conesep_plus", "the untrained model's vote"), sigma=(0.3, 0.5))
-    headings = {"sweeps": "setting, value, rule", "btu": "conesep_random with", "dropout": "method", "start": "method"}
-    return {
-        "headline": side_by_side(rows(shown, noise="mixed", sigma=0.8), newcomers, "method", untrained=True),
-        **{
-            f"{dataset}_{backbone}": side_by_side(
-                rows(main, dataset=dataset, backbone=backbone), study_plots.ORDER, "method", True
-            )
-            for dataset, backbone in SETTINGS
-        },
-        **{
-            name: side_by_side(every[name], list(study.arms), headings.get(name, "without"))
-            for name, study in STUDIES.items()
-            if name != "main" and len(every[name])
-        },
-        **{name: on_pairs(dataset) for name, (dataset, _) in statements.OF_PAIRS.items()},
-        "vote": labelled(summary(voted, "auroc", 3), "without"),
+    main = every.pop("main")
+    found = {
+        name: side_by_side(table, list(STUDIES[name].arms), HEADINGS.get(name, "without"))
+        for name, table in every.items()
+    }
+    for name, (dataset, backbone) in statements.SETTINGS.items():
+        found[name] = side_by_side(rows(main, dataset=dataset, backbone=backbone, seed=SEEDS), ON_TRIPLETS, "method")
+    for name, (dataset, _) in statements.OF_PAIRS.items():
+        found[name] = on_pairs("main", dataset, ["infonce", "infonce_early", "ncr", *study_plots.METHODS[2:]], "method")
+    with_ten_seeds = pd.concat([rows(main, backbone="siglip"), rows(main, dataset="wardrobe")])
+    voted = rows(every["aligned"], sigma=(0.3, 0.5))
+    return found | {
+        "headline": side_by_side(rows(with_ten_seeds, noise="mixed", sigma=0.8), ["untrained", *HEADLINE], "method"),
+        "choices_on_products": on_pairs("choices", "table", list(STUDIES["choices"].arms), "change"),
+        "vote": labelled(summary(voted, "auroc", 3), ["conesep_plus", "the untrained model's vote"], "without"),
         "detection": detection(main),
-        "boundary": boundary(main),
     }
 
 

@@ -8,26 +8,31 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from conesep_course.plots import pictures
 from conesep_course.plots.style import AMBER, BLUE, GREY, INK, KIND_COLOURS, KIND_LABELS, panels
-from conesep_course.studies.claims import PEAKS, by_setting
-from conesep_course.studies.plans import SWEPT
-from conesep_lib.datasets import Dataset
-from conesep_lib.evaluation import Retrieval
+from conesep_course.studies.claims import by_setting
 from conesep_lib.noise import KINDS
-from conesep_lib.studies.plans import NOISES
+from conesep_lib.studies.plans import SEEDS
 from conesep_lib.studies.tables import noise_name, rows
 
-BASELINES = ["infonce", "sprc", "robust", "small_loss", "tme", "habit", "intent", "conesep_release"]
-METHODS = [*BASELINES, "conesep", "conesep_plus", "conesep_random", "oracle"]
-RIVALS_OF_PLUS = [label for label in METHODS if label not in ("conesep_plus", "oracle")]
-ONE_COLUMN = ["conesep_one_column", "conesep_one_column_random"]
-ORDER = [*METHODS, *ONE_COLUMN, "image_only", "text_only"]
-HEADLINE = {"infonce": (INK, ":"), "tme": (INK, "-"), "conesep": (BLUE, "-"), "conesep_plus": (AMBER, "-")}
-HEADLINE |= {"oracle": (GREY, "--")}
-COLOURS = {"conesep": BLUE, "BTU": BLUE, "conesep_plus": AMBER, "conesep_random": GREY, "oracle": GREY}
-NOTES = {"conesep_plus": " (our extension)", "conesep_random": " (control)", "oracle": " (control)"}
-NOTES |= {"conesep_one_column_random": " (control)"}
+RIVALS = ["sprc", "robust", "small_loss", "tme", "habit", "intent"]
+READINGS = ["conesep", "conesep_one_column", "conesep_release"]
+METHODS = ["infonce", "infonce_early", *RIVALS, *READINGS, "conesep_plus", "conesep_random", "oracle"]
+HEADLINE = {  # the colour and the style of each line
+    "infonce": (INK, ":"),
+    "infonce_early": (INK, "--"),
+    "robust": (GREY, "-"),
+    "conesep": (BLUE, "-"),
+    "conesep_plus": (AMBER, "-"),
+}
+COLOURS = {"conesep": BLUE, "conesep_plus": AMBER, "conesep_random": GREY, "oracle": GREY}
+NAMES = {  # where a reader needs more than the label that the tables store
+    "infonce_early": "infonce_early (stops early)",
+    "conesep_plus": "conesep_plus (our extension)",
+    "conesep_random": "conesep_random (control)",
+    "oracle": "oracle (control)",
+    "the links": "the Gaussian judge",
+    "the pardon": "the second opinion",
+}
 MEASURES = {
     "score": "score (%)",
     "auroc": "AUROC",
@@ -35,57 +40,39 @@ MEASURES = {
     "purity": "purity of the clean set",
     "called_noisy": "share called noisy",
     "memorised": "share of wrong triplets memorised",
-    "seconds": "seconds to train",
 }
 
 
 def named(label: str) -> str:
-    return label.replace("the links", "the Gaussian judge").replace("the pardon", "the second opinion") + NOTES.get(
-        label, ""
-    )
+    return NAMES.get(label, label)
 
 
 def _dots(ax: Axes, table: pd.DataFrame, labels: Sequence[str], measure: str = "score", names: bool = True) -> None:
-    """A line for each label, with a tick for each seed and a dot at their mean."""
-    shown = rows(table, label=tuple(labels)).dropna(subset=measure)
-    for values in (shown, shown.groupby("label", as_index=False)[measure].mean()):
-        places, colours = values["label"].map(list(labels).index), [COLOURS.get(x, INK) for x in values["label"]]
-        ax.scatter(values[measure], places, c=colours, marker="|" if values is shown else "o", s=22, linewidths=1)
+    """Draw a line for each label, with a tick for each seed that all the labels share, and a dot at their mean."""
+    by_seed = rows(table, label=tuple(labels)).pivot(index="seed", columns="label", values=measure)
+    for label, values in by_seed.dropna(axis="columns", how="all").dropna().items():
+        place = list(labels).index(label)
+        colour = COLOURS.get(label, INK)
+        ax.scatter(values, [place] * len(values), c=colour, marker="|", s=22, linewidths=1)
+        ax.scatter(values.mean(), place, c=colour, s=22)
     ax.set_yticks(range(len(labels)), [named(label) if names else "" for label in labels], fontsize=9)
     ax.set(ylim=(len(labels) - 0.5, -0.5), xlabel=MEASURES[measure], axisbelow=True)
     ax.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10]))
     ax.grid(axis="y", color="#EEEEEE")
 
 
-def _curve(ax: Axes, table: pd.DataFrame, x: str, label: str, colour: str, style: str = "-") -> None:
-    scores = table.groupby(x)["score"]
-    ax.plot(scores.mean(), color=colour, linestyle=style, marker=".", label=label)
-    ax.fill_between(scores.min().index, scores.min(), scores.max(), color=colour, alpha=0.2, linewidth=0)
-
-
 def headline_figure(main: pd.DataFrame) -> Figure:
-    """Each band runs from the worst seed to the best."""
-    parts = by_setting(rows(main, noise="mixed"))
-    heavy = rows(next(iter(parts.values())), sigma=0.8).groupby("label")["score"].mean()
-    title = "With SigLIP and 80% of Shoes wrong, InfoNCE scores {infonce:.0f}, ConeSep {conesep:.0f} and our extension "
-    figure, axes = panels((title + "{conesep_plus:.0f}").format(**heavy), columns=len(parts))
+    """Draw the score against σ. Each band runs from the worst of three seeds to the best."""
+    parts = by_setting(rows(main, noise="mixed", seed=SEEDS))
+    figure, axes = panels("How each method's score falls as more of the triplets are wrong", columns=len(parts))
     for ax, (name, runs) in zip(axes, parts.items(), strict=True):
-        for label, look in HEADLINE.items():
-            _curve(ax, rows(runs, label=label), "sigma", named(label), *look)
+        for label, (colour, style) in HEADLINE.items():
+            scores = rows(runs, label=label).groupby("sigma")["score"]
+            ax.plot(scores.mean(), color=colour, linestyle=style, marker=".", label=named(label))
+            ax.fill_between(scores.min().index, scores.min(), scores.max(), color=colour, alpha=0.2, linewidth=0)
         ax.set(title=name, xlabel="σ, the share of wrong triplets", xticks=[0, 0.2, 0.5, 0.8])
     axes[0].set_ylabel("score (%)")
-    axes[0].legend(fontsize=8)
-    return figure
-
-
-def main_figure(main: pd.DataFrame, title: str) -> Figure:
-    parts = by_setting(main)
-    figure, axes = panels(title, columns=len(NOISES), rows=len(parts), height=0.4 + 3.2 * len(parts))
-    cells = [(name, runs, *noise) for name, runs in parts.items() for noise in NOISES]
-    for index, (ax, (name, runs, noise, sigma)) in enumerate(zip(axes, cells, strict=True)):
-        _dots(ax, rows(runs, noise=noise, sigma=sigma), METHODS, names=index % len(NOISES) == 0)
-        ax.set_title(f"{name}\n{noise_name(noise, sigma)}", fontsize=9)
-        ax.xaxis.set_major_locator(MaxNLocator(3, integer=True))
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(HEADLINE))
     return figure
 
 
@@ -105,50 +92,40 @@ def datasets_figure(table: pd.DataFrame, labels: Sequence[str], title: str) -> F
     return figure
 
 
-def ranking_figure(main: pd.DataFrame, dataset: str, noise: tuple[str, float], measure: str) -> Figure:
-    """The widget's view of one column of the main table."""
-    chosen = rows(main, dataset=dataset, noise=noise[0], sigma=noise[1], label=tuple(METHODS))
-    measured = MEASURES[measure] if chosen[measure].count() else "nothing to measure"
-    title = f"{'; '.join(by_setting(chosen))}, {noise_name(*noise)}: {measured} after the last epoch"
-    return measures_figure(chosen, METHODS, [measure], title)
+def column_figure(runs: pd.DataFrame, noise: tuple[str, float], measure: str) -> Figure:
+    """Draw one column of one setting's main table, for the explorer. It lists the methods that have this measure."""
+    chosen = rows(runs, noise=noise[0], sigma=noise[1])
+    (setting,) = by_setting(chosen)
+    measured = set(chosen.dropna(subset=measure)["label"])
+    where = f"{setting}, {noise_name(*noise)}"
+    if not measured:
+        figure, (ax,) = panels(f"{where}: no triplet is wrong, so there is no {MEASURES[measure]}", height=1)
+        ax.set_axis_off()
+        return figure
+    labels = [label for label in METHODS if label in measured]
+    return measures_figure(chosen, labels, [measure], f"{where}: {MEASURES[measure]} after the last epoch")
 
 
-def ablation_figure(table: pd.DataFrame, labels: Sequence[str], title: str) -> Figure:
-    """Each run less the same seed's run of the first label, in a panel for each setting and noise."""
+def ablation_figure(table: pd.DataFrame, labels: Sequence[str], title: str, prefix: str = "without ") -> Figure:
+    """Draw each run less the same seed's run of the first label, in a panel for each setting and noise."""
     groups = [
         (name, cell, some)
         for name, runs in by_setting(table).items()
         for cell, some in runs.groupby(["noise", "sigma"])
     ]
     figure, axes = panels(title, columns=len(groups), height=1.9 + 0.25 * len(labels))
+    shown = {label: prefix + named(label) for label in labels[1:]}
     for ax, (name, (noise, sigma), runs) in zip(axes, groups, strict=True):
         whole = rows(runs, label=labels[0]).set_index("seed")["score"]
-        changes = runs.assign(score=runs["score"] - runs["seed"].map(whole), label="without " + runs["label"])
-        _dots(ax, changes, [f"without {label}" for label in labels[1:]], names=ax is axes[0])
+        changes = runs.assign(score=runs["score"] - runs["seed"].map(whole), label=runs["label"].map(shown))
+        _dots(ax, changes, list(shown.values()), names=ax is axes[0])
         ax.axvline(0, color=COLOURS[labels[0]], linewidth=1)
         ax.set(title=f"{name}\n{noise_name(noise, sigma)}", xlabel="change in score")
     return figure
 
 
-def sweep_figure(sweeps: pd.DataFrame, title: str) -> Figure:
-    figure, axes = panels(title, columns=4, rows=2, height=5.2)
-    symbols = {name: symbol for name, (symbol, _) in PEAKS.items()} | {"boundary_samples": "K", "sampler": "sampler"}
-    for ax, (name, values) in zip(axes, SWEPT.items(), strict=False):
-        runs = sweeps[sweeps["label"].str.startswith(f"{name} ")]
-        for (rule, some), colour in zip(runs.groupby("partition"), (BLUE, INK), strict=False):
-            _curve(ax, some.assign(place=some[name].map(values.index)), "place", f"{rule} rule", colour)
-        ax.set_xticks(range(len(values)), map(str, values), rotation=30 if name == "sampler" else 0, fontsize=9)
-        ax.set(xlabel=symbols[name], ylabel="score (%)")
-        if name in PEAKS and ax is not axes[0]:
-            ax.sharey(axes[0])
-    axes[0].autoscale()
-    axes[-1].legend(*axes[-2].get_legend_handles_labels(), loc="center", title="band: worst to best seed")
-    axes[-1].set_axis_off()
-    return figure
-
-
 def belief_figure(belief: Tensor, kind: Tensor, title: str) -> Figure:
-    """The mean of `belief` [N, 4] over the rows of each true `kind` [N]."""
+    """Draw the mean of `belief` [N, 4] over the rows of each true `kind` [N]."""
     figure, axes = panels(title, columns=len(KINDS), height=3)
     for index, (ax, name) in enumerate(zip(axes, KINDS, strict=True)):
         ax.bar(KINDS, belief[kind == index].mean(0), color=list(KIND_COLOURS.values()))
@@ -158,22 +135,8 @@ def belief_figure(belief: Tensor, kind: Tensor, title: str) -> Figure:
     return figure
 
 
-def rivals_figure(dataset: Dataset, retrievals: dict[str, Retrieval]) -> Figure:
-    """What two methods retrieve, on the query where each most outdoes the other."""
-    (first, ours), (second, theirs) = ((name, each.ranks() + 1) for name, each in retrievals.items())
-    rankings, ratio = [], ours / theirs
-    for query in (int(ratio.argmin()), int(ratio.argmax())):
-        reference, text, target = dataset.evaluation[0].triplets[query].tolist()
-        for (name, retrieval), ranks in zip(retrievals.items(), (ours, theirs), strict=True):
-            label, best = f"{name}: rank {ranks[query]}", retrieval.best_images(5)[query].tolist()
-            rankings.append(pictures.Ranking(label, reference, dataset.texts[text], best, target))
-    counts = int((ours < theirs).sum()), int((ours > theirs).sum())
-    title = f"{first} ranks the target higher than {second} on {counts[0]:,} queries, and lower on {counts[1]:,}"
-    return pictures.ranking_figure(dataset, rankings, title)
-
-
 def strengths_figure(strengths: dict[str, Tensor], chance: float) -> Figure:
-    """The singular values of one cross-covariance, under each kind of pairing."""
+    """Draw the singular values of one cross-covariance, under each kind of pairing."""
     figure, (ax,) = panels("How strongly texts and targets are correlated, on wardrobe with small", height=3.2)
     for (name, values), colour in zip(strengths.items(), (BLUE, AMBER, GREY), strict=True):
         ax.plot(range(1, len(values) + 1), values, ".-", color=colour, label=name)
