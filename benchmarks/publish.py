@@ -29,7 +29,7 @@ BLOCK = re.compile(r"<!-- table: (\w+) -->\n.*?<!-- end -->", re.DOTALL)
 EXAMPLE, OTHER_TEXT = 41, 4  # rows of wardrobe, for the first figure
 HEADLINE = ["infonce", "infonce_early", "robust", "tme", "conesep", "conesep_plus"]
 ON_TRIPLETS = ["untrained", *study_plots.METHODS, "image_only", "text_only"]
-HEADINGS = {"choices": "change", "sweeps": "setting", "partitions": "partition", "dropout": "method", "start": "method"}
+HEADINGS = {"choices": "change", "partitions": "partition", "dropout": "method", "start": "method"}
 
 
 def labelled(cells: pd.DataFrame, labels: list[str], heading: str) -> str:
@@ -58,7 +58,7 @@ def on_pairs(study: str, dataset: str, labels: list[str], heading: str) -> str:
 
 
 def tables() -> dict[str, str]:
-    every = {study: published(study, None) for study in STUDIES}
+    every = {study: published(study, None) for study in STUDIES if study != "sweeps"}
     main = every.pop("main")
     found = {
         name: side_by_side(table, list(STUDIES[name].arms), HEADINGS.get(name, "without"))

@@ -31,11 +31,19 @@ def stored(study: str) -> pd.DataFrame:
     return published(study, None)
 
 
-def runs(label: str, setting: str, study: str = "main", measure: str = "score", **columns: Any) -> pd.Series:
-    """One value for each seed, averaged over the rows that `columns` allows."""
+def runs(
+    label: str, setting: str, study: str = "main", measure: str = "score", seeds: int = 3, **columns: Any
+) -> pd.Series:
+    """Return a value for each of the first `seeds` seeds, averaged over the rows that `columns` allows.
+
+    The number of seeds is always asked for, so that two numbers in one sentence subtract.
+    """
     dataset, backbone = (SETTINGS | OF_PAIRS)[setting]
-    study = f"pairs/{study}" if setting in OF_PAIRS else study
-    return by_seed(stored(study), label, measure, dataset=dataset, backbone=backbone, **{"noise": "mixed"} | columns)
+    table = stored(f"pairs/{study}" if setting in OF_PAIRS else study)
+    values = by_seed(table, label, measure, dataset=dataset, backbone=backbone, **{"noise": "mixed"} | columns)
+    if values.count() < seeds:
+        raise ValueError(f"data/results/ has fewer than {seeds} seeds of {label} on {setting} with {columns}")
+    return values.iloc[:seeds]
 
 
 def lead(first: str, second: str, setting: str, **which: Any) -> pd.Series:
@@ -44,8 +52,6 @@ def lead(first: str, second: str, setting: str, **which: Any) -> pd.Series:
 
 def gap_of(expression: str) -> Gap:
     values = eval(expression, {"runs": runs, "lead": lead})  # from the project's own pages only
-    if values.count() < 2:
-        raise ValueError(f"data/results/ has fewer than two seeds for {expression}")
     measure = re.search(r'measure="(.*?)"', expression)
     return gap(values, measure[1] if measure else "score")
 

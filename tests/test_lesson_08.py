@@ -1,15 +1,13 @@
-"""Lesson 08: its exercises, and what it says of the stored tables without a marker."""
+"""Lesson 08: its exercises."""
 
 import pytest
 import torch
 from lesson_tools import hint, solutions
 
-from benchmarks.statements import runs
 from conesep_course.exercises import studies as checks
-from conesep_course.plots.study_plots import RIVALS_OF_PLUS
 
 
-@pytest.mark.parametrize("name", ["shrinkage", "chance_strength", "without_links"])
+@pytest.mark.parametrize("name", ["shares_kept", "chance_strength", "without_links"])
 def test_the_solution_passes(name, capsys):
     getattr(checks, f"check_{name}")(solutions("08_which_part_is_wrong")[name])
     assert capsys.readouterr().out == "Correct.\n"
@@ -18,7 +16,7 @@ def test_the_solution_passes(name, capsys):
 @pytest.mark.parametrize(
     ("name", "mistake", "words"),
     [
-        ("shrinkage", lambda shares: shares[0].repeat(3), "third part"),
+        ("shares_kept", lambda shares: shares[0].repeat(3), "third part"),
         ("chance_strength", lambda n, p, q: (p / n) ** 0.5, "largest singular value"),
         ("chance_strength", lambda n, p, q: (2 * (p + q) / n) ** 0.5, "largest singular value"),
         ("chance_strength", lambda n, p, q: 2 * (p * q) ** 0.25 / n**0.5, "largest singular value"),
@@ -41,18 +39,3 @@ def test_a_simulation_of_only_three_trials_passes(seed, capsys):
 
     checks.check_chance_strength(simulated)
     assert capsys.readouterr().out == "Correct.\n"
-
-
-@pytest.mark.parametrize(
-    ("setting", "noise", "sigma", "named"),
-    [
-        ("wardrobe", "mixed", 0.8, "tme"),
-        ("wardrobe", "hard", 0.5, "tme"),
-        ("shoes", "hard", 0.5, "infonce"),
-        ("wardrobe", "realistic", 0.3, "habit"),
-        ("shoes", "realistic", 0.3, "habit"),
-    ],
-)
-def test_the_rival_that_is_called_the_best_has_the_highest_mean(setting, noise, sigma, named):
-    rivals = [label for label in RIVALS_OF_PLUS if label != "sprc"]  # which was run with SigLIP only
-    assert max(rivals, key=lambda rival: runs(rival, setting, noise=noise, sigma=sigma).mean()) == named

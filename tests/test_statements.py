@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 
 from benchmarks import statements
+from conesep_course.studies.published import by_seed
 from conesep_lib import comparing
 
 
@@ -32,8 +33,8 @@ def test_the_rule(differences, measure, conclusion):
 
 def test_a_seed_that_was_run_at_only_some_sigmas_does_not_tilt_their_mean():
     table = pd.DataFrame({"label": "a", "seed": [0, 0, 1], "sigma": [0.2, 0.8, 0.8], "score": [70, 40, 41]})
-    assert comparing.by_seed(table, "a").to_dict() == {0: 55}
-    assert comparing.by_seed(table, "a", sigma=0.8).to_dict() == {0: 40, 1: 41}
+    assert by_seed(table, "a").to_dict() == {0: 55}
+    assert by_seed(table, "a", sigma=0.8).to_dict() == {0: 40, 1: 41}
 
 
 def test_a_wrong_number_is_rewritten():

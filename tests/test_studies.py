@@ -102,7 +102,7 @@ def test_only_what_is_missing_is_trained(base, folder, trained, tmp_path):
 
     assert [run(), run(), run(seeds="0, 1")] == [4, 0, 1]
     assert run(base.replace(data_root=shutil.copy("a.npz", "moved.npz"))) == 0
-    assert [run(methods="conesep"), run(studies="sweeps", methods="conesep")] == [4, 4]  # two arms are the defaults
+    assert [run(methods="conesep"), run(studies="sweeps", methods="conesep")] == [4, 15]  # 7 of 22 are the defaults
     assert str(tmp_path) not in (folder / "main.csv").read_text()
 
 

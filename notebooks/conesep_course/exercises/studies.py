@@ -53,7 +53,7 @@ def check_without_links(attempt: Attempt) -> None:
 
 
 @check
-def check_shrinkage(attempt: Attempt) -> None:
+def check_shares_kept(attempt: Attempt) -> None:
     for shares, kept in (([0.7, 0.1, 0.15, 0.05], [0.75, 0.85, 0.8]), ([0.2, 0.5, 0.0, 0.3], [0.5, 0.2, 0.7])):
         slips = {"A triplet that is wrong only in its third part still holds the pair.": [shares[0]] * 3}
         slips |= {"That is the share lost, and not the share kept.": [1 - each for each in kept]}

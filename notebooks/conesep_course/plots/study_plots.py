@@ -19,7 +19,7 @@ READINGS = ["conesep", "conesep_one_column", "conesep_release"]
 METHODS = ["infonce", "infonce_early", *RIVALS, *READINGS, "conesep_plus", "conesep_random", "oracle"]
 HEADLINE = {  # the colour and the style of each line
     "infonce": (INK, ":"),
-    "infonce_early": (INK, "--"),
+    "tme": (INK, "--"),
     "robust": (GREY, "-"),
     "conesep": (BLUE, "-"),
     "conesep_plus": (AMBER, "-"),

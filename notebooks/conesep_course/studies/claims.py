@@ -5,20 +5,19 @@ from typing import Any
 
 import pandas as pd
 
-from conesep_course.studies.plans import ABLATIONS, SWEPT
+from conesep_course.studies.plans import ABLATIONS
 from conesep_course.studies.published import best_of, by_seed
 from conesep_lib.comparing import FAILS, HOLDS, Gap, gap
+from conesep_lib.studies.plans import SEEDS
 from conesep_lib.studies.tables import rows
 
 RIVALS = ["tme", "habit", "intent", "sprc"]
-DATASETS = {"wardrobe": "wardrobe", "shoes": "Shoes at 128 px"}
 SETTINGS = {
     ("shoes", "siglip"): "Shoes, SigLIP",
     ("shoes", "small"): "Shoes, small",
     ("wardrobe", "small"): "wardrobe",
     ("table", "small"): "products",
 }
-PEAKS = {"omega": ("ω", 0.5), "kappa": ("κ", 0.5)}
 NEARLY_ORTHOGONAL = 0.1  # our reading of "concentrated around 0", as a mean |cosine|
 
 Claim = tuple[str, str, Gap]  # what is claimed, what is measured, and the result
@@ -34,13 +33,19 @@ def claims(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
     """Judge each claim in each setting that can test it."""
     found = []
     for (dataset, backbone), setting in SETTINGS.items():
-        main, *parts = (
-            rows(tables[name], dataset=dataset, backbone=backbone) for name in ("main", "ablations", "sweeps")
-        )
-        for claim, measured, result in [*_on_the_main_table(main), *_on_the_parts(*parts)]:
+        main = rows(tables["main"], dataset=dataset, backbone=backbone)
+        ablations = rows(tables["ablations"], dataset=dataset, backbone=backbone)
+        for claim, measured, result in [*_on_the_main_table(main), *_on_the_parts(ablations)]:
             if pd.notna(result.margin):  # which takes two seeds
                 found.append((claim, measured, setting, str(result), result.verdict))
     return pd.DataFrame(found, columns=["the paper's claim", "what we measure", "setting", "95% interval", "verdict"])
+
+
+def count(verdicts: pd.DataFrame) -> pd.DataFrame:
+    """Count the verdicts of `claims` in each setting. A trivial gap is one more that we cannot tell from none."""
+    outcomes = verdicts["verdict"].map({HOLDS: "hold", FAILS: "fail"}).fillna("cannot be told")
+    counts = pd.crosstab(verdicts["setting"], outcomes, rownames=["setting"])
+    return counts.reindex(columns=["hold", "fail", "cannot be told"], fill_value=0).reset_index()
 
 
 def side_by_side(verdicts: pd.DataFrame) -> pd.DataFrame:
@@ -65,7 +70,7 @@ def _on_the_main_table(main: pd.DataFrame) -> Iterator[Claim]:
     mixed, hard = rows(main, noise="mixed"), rows(main, noise="hard")
     noisy, light, heavy = (rows(mixed, sigma=sigma) for sigma in ((0.2, 0.5, 0.8), 0.2, 0.8))
     yield "ConeSep beats ordinary training under noise", "gap to infonce, σ > 0", _lead(noisy, "conesep", "infonce")
-    lead = _lead(mixed, "conesep", best_of(mixed, RIVALS))
+    lead = _lead(mixed, "conesep", best_of(rows(mixed, seed=SEEDS), RIVALS))
     yield "ConeSep beats SPRC, TME, HABIT and INTENT", "gap to the best of them, all σ", lead
     yield "ConeSep beats TME under heavy noise", "gap to tme, σ = 0.8", _lead(heavy, "conesep", "tme")
     yield "ConeSep beats TME under hard noise", "gap to tme, hard noise", _lead(hard, "conesep", "tme")
@@ -88,10 +93,6 @@ def _on_the_main_table(main: pd.DataFrame) -> Iterator[Claim]:
     yield "ConeSep follows fine changes better than TME", "gap in Rsubset@1, σ = 0.2", finer
 
 
-def _on_the_parts(ablations: pd.DataFrame, sweeps: pd.DataFrame) -> Iterator[Claim]:
+def _on_the_parts(ablations: pd.DataFrame) -> Iterator[Claim]:
     for part in list(ABLATIONS)[1:]:
         yield f"ConeSep needs {part}", "points lost without it, σ = 0.8", _lead(ablations, "conesep", part)
-    for name, (symbol, peak) in PEAKS.items():
-        other = best_of(sweeps, [f"{name} {value}" for value in SWEPT[name] if value != peak])
-        measured = "gap to the better of 0 and 1, σ = 0.8"
-        yield f"{symbol} is best at {peak}", measured, _lead(sweeps, f"{name} {peak}", other)

@@ -26,7 +26,12 @@ CHOICES: Arms = {
     "a boundary from pixel noise": {"variant": PixelNoiseBoundary},
     "no factor w": {"balance": False},
 }
-SWEPT = {"omega": (0, 0.5, 1), "kappa": (0, 0.5, 1)}
+SWEPT: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("omega", "kappa", "zeta", "nu"), (0, 0.5, 1)),
+    "gamma": (0, 0.7, 1),
+    "boundary_samples": (1, 4, 16),
+    "sampler": ("gaussian", "uniform", "laplace", "empirical"),
+}
 SWEEPS: Arms = {f"{name} {value}": {name: value} for name, values in SWEPT.items() for value in values}
 HELD_OUT: dict[str, Any] = {"holdout": TUNING["holdout"]}  # these arms are designs, so they never see evaluation data
 PARTITIONS: Arms = {
@@ -71,7 +76,7 @@ STUDIES = {
     "main": Study(MAIN, NOISES, takes_pairs=True),
     "choices": Study(CHOICES, (("mixed", 0.0), ("mixed", 0.8)), takes_pairs=True),
     "ablations": Study(ABLATIONS, (("mixed", 0.8),)),
-    "sweeps": Study(SWEEPS, (("mixed", 0.8),)),
+    "sweeps": Study(SWEEPS, (("mixed", 0.2),)),  # as in the paper; we publish no rows of it
     "partitions": Study(PARTITIONS, (("mixed", 0.8),)),
     "dropout": Study(DROPOUT, (("mixed", 0.5),)),
     "plus": Study(PLUS_ABLATIONS, (("mixed", 0.0), ("mixed", 0.8))),
