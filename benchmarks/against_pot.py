@@ -12,7 +12,7 @@ from torch import Tensor
 
 from benchmarks.timing import side_by_side
 from conesep_lib import btu
-from conesep_lib.composers.inference import inferring
+from conesep_lib.composers import inferring
 from conesep_lib.similarity import cosines
 from conesep_lib.sinkhorn import sinkhorn
 from conesep_lib.training import Trainer

@@ -7,31 +7,31 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, JsonValue, PrivateAttr, ValidationError, field_validator
 
+from conesep_lib import backbones
 from conesep_lib._support.digests import file_digest
 from conesep_lib._support.own_code import Own
 from conesep_lib._support.progress import notice
-from conesep_lib.backbones import families
 from conesep_lib.datasets import noise_file
 from conesep_lib.datasets.settings import NOISES, DataSettings, Share
 from conesep_lib.errors import ConeSepError
 
 METHODS = {  # the name that users give → FILE:CLASS in methods/
     "conesep": "conesep:ConeSep",
-    "conesep_one_column": "conesep_one_column:ConeSepOneColumn",
-    "conesep_one_column_random": "conesep_one_column:ConeSepOneColumnRandom",
+    "conesep_one_column": "conesep_variants:ConeSepOneColumn",
+    "conesep_one_column_random": "conesep_variants:ConeSepOneColumnRandom",
     "conesep_plus": "conesep_plus:ConeSepPlus",
-    "conesep_random": "conesep_random:ConeSepRandom",
-    "conesep_release": "conesep_release:ConeSepRelease",
-    "habit": "habit:Habit",
-    "infonce": "infonce:InfoNCE",
-    "infonce_early": "infonce:EarlyStoppedInfoNCE",
-    "intent": "intent:Intent",
+    "conesep_random": "conesep_variants:ConeSepRandom",
+    "conesep_release": "conesep_variants:ConeSepRelease",
+    "habit": "rivals:Habit",
+    "infonce": "baselines:InfoNCE",
+    "infonce_early": "baselines:EarlyStoppedInfoNCE",
+    "intent": "rivals:Intent",
     "ncr": "ncr:NCR",
-    "oracle": "oracle:Oracle",
-    "robust": "robust:Robust",
-    "small_loss": "small_loss:SmallLoss",
-    "sprc": "sprc:SPRC",
-    "tme": "tme:TME",
+    "oracle": "baselines:Oracle",
+    "robust": "baselines:Robust",
+    "small_loss": "baselines:SmallLoss",
+    "sprc": "rivals:SPRC",
+    "tme": "rivals:TME",
 }
 NOT_IDENTITY = {"device", "run_dir", "compare_with", "retrain"}  # these cannot change what a run is
 ADDED_LATER = {"options", "encoding", "columns", "composer", "dropout", "weight_decay"}
@@ -118,7 +118,7 @@ class Config(DataSettings):
         self._own = own
         self.model_fields_set.intersection_update(given)  # so that `replace` resolves the others afresh
         self.check_combination()
-        if (self.dataset == "embeddings") != (self.backbone == families.NO_BACKBONE):
+        if (self.dataset == "embeddings") != (self.backbone == backbones.NO_BACKBONE):
             raise ConeSepError(
                 "backbone: the dataset embeddings takes none, and all others need one. Leave it at auto."
             )
@@ -189,8 +189,8 @@ class Config(DataSettings):
         return hash(repr(self.identity))
 
     def _suited_defaults(self) -> dict[str, Any]:
-        backbone = families.SUITED.get(self.dataset, "siglip") if "backbone" in self.automatic else self.backbone
-        family = families.family_of(backbone)
+        backbone = backbones.SUITED.get(self.dataset, "siglip") if "backbone" in self.automatic else self.backbone
+        family = backbones.family_of(backbone)
         epochs = 20 if self.dataset == "wardrobe" else family.epochs
         planned = epochs if "epochs" in self.automatic else self.epochs
         suited = {
@@ -216,7 +216,7 @@ class Config(DataSettings):
     @field_validator("backbone")
     @classmethod
     def _known_backbone(cls, name: str) -> str:
-        families.family_of(name)
+        backbones.family_of(name)
         scheme, _, source = name.partition(":")
         if scheme == "local-dir" or (source and Path(source).expanduser().exists()):
             return f"{scheme}:{Path(source).expanduser().resolve()}"

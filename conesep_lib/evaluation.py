@@ -12,9 +12,8 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from conesep_lib.composers import Composer
+from conesep_lib.composers import Composer, embed_images, embed_queries
 from conesep_lib.composers.features import Features
-from conesep_lib.composers.inference import embed_images, embed_queries
 from conesep_lib.datasets.base import Dataset, Queries, first_equal
 from conesep_lib.errors import ConeSepError
 from conesep_lib.methods.base import Verdict

@@ -9,10 +9,9 @@ from unicodedata import category, normalize
 import torch
 from torch import Tensor
 
-from conesep_lib._support.devices import choose_device, explaining_memory, uses_bf16
+from conesep_lib._support.devices import choose_device, explaining_memory, one_thread, uses_bf16
 from conesep_lib._support.digests import derived_seed
 from conesep_lib._support.progress import notice
-from conesep_lib._support.threads import one_thread
 from conesep_lib.backbones.base import Backbone
 from conesep_lib.backbones.cache import FeatureCache, OwnVectors
 from conesep_lib.composers import Composer, build_composer, composer_class

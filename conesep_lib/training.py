@@ -6,10 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from conesep_lib._support.devices import one_thread
 from conesep_lib._support.digests import derived_seed, seeded
-from conesep_lib._support.threads import one_thread
-from conesep_lib.composers import Composer
-from conesep_lib.composers.features import Batch
+from conesep_lib.composers import Batch, Composer
 from conesep_lib.composers.own import load_weights
 from conesep_lib.errors import ConeSepError
 from conesep_lib.methods import checks

@@ -45,7 +45,7 @@ from conesep_course.plots.style import show
 from conesep_lib import Config, evaluation, noise, prepare
 from conesep_lib.composers.features import TrainingSet
 from conesep_lib.datasets import corruption, wardrobe
-from conesep_lib.methods.infonce import infonce_by_row
+from conesep_lib.methods.baselines import infonce_by_row
 
 experiment = prepare(Config(sigma=0, method="infonce", device="cpu"))  # no noise yet: we will add our own
 dataset = experiment.dataset  # images and texts

@@ -67,8 +67,7 @@ from conesep_course.plots.overview import method_figure
 from conesep_course.plots.style import show
 from conesep_course.plots.widgets import explore
 from conesep_lib import Config, gfq, prepare
-from conesep_lib.methods.infonce import infonce_by_row
-from conesep_lib.methods.small_loss import low_loss_probability
+from conesep_lib.methods.baselines import infonce_by_row, low_loss_probability
 
 
 def seeded(seed=0):  # each use starts afresh, so a cell gives the same result whenever it is run

@@ -48,7 +48,7 @@ from conesep_course.plots.pictures import retrieval_figure
 from conesep_course.plots.style import show
 from conesep_course.plots.widgets import explore
 from conesep_lib import Config, btu, nbl, prepare, train
-from conesep_lib.composers.inference import embed_images, embed_queries, inferring
+from conesep_lib.composers import embed_images, embed_queries, inferring
 from conesep_lib.evaluation import target_ranks
 from conesep_lib.runs import train_baselines
 from conesep_lib.similarity import cosines, paired_cosines, without

@@ -106,7 +106,7 @@ from conesep_lib.audit import (
     write_audit,
     write_cleaned,
 )
-from conesep_lib.composers.inference import embed_images, embed_queries
+from conesep_lib.composers import embed_images, embed_queries
 from conesep_lib.evaluation import auroc
 from conesep_lib.similarity import cosines, paired_cosines
 

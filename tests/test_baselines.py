@@ -13,7 +13,7 @@ from torch.nn.functional import normalize
 from torch.testing import assert_close
 
 from conesep_lib import nbl
-from conesep_lib.methods import conesep_release, habit, intent
+from conesep_lib.methods import conesep_variants, rivals
 
 TAU = 0.07
 
@@ -30,8 +30,8 @@ def information(first, second):
 
 
 def test_habit_finds_next_to_no_information_in_unrelated_vectors():
-    first, second = map(habit.binned, unit_vectors(0, count=200))
-    assert habit.information(first, second).mean() < 0.03 and habit.mutual_information(first, second).mean() > 0.25
+    first, second = map(rivals.binned, unit_vectors(0, count=200))
+    assert rivals.information(first, second).mean() < 0.03 and rivals.mutual_information(first, second).mean() > 0.25
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -44,19 +44,19 @@ def test_habits_weights_equal_a_naive_loop(seed):
         return abs(1 - information(query[i], target[j]) / information(query[a], target[a]))
 
     expected = [1 / (1 + rho(i, i) + abs(rho(a, i) - rho(i, a))) for i in range(6)]
-    assert habit.cleanliness(query, target, TAU).tolist() == pytest.approx(expected, abs=1e-4)
+    assert rivals.cleanliness(query, target, TAU).tolist() == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_habits_outliers_are_dbscans(seed):
     values = 0.6 + 0.08 * torch.randn(256, generator=torch.Generator().manual_seed(seed))
     expected = DBSCAN(eps=0.01, min_samples=10).fit_predict(values[:, None]) == -1
-    assert 0 < expected.sum() < 256 and habit.outliers(values).tolist() == expected.tolist()
+    assert 0 < expected.sum() < 256 and rivals.outliers(values).tolist() == expected.tolist()
 
 
 def test_habit_finds_as_many_outliers_in_a_smaller_batch():
     values = 0.6 + 0.08 * torch.randn(40, 256, generator=torch.Generator().manual_seed(0))
-    full, half = (torch.cat([habit.outliers(row[:size]) for row in values]).float().mean() for size in (256, 128))
+    full, half = (torch.cat([rivals.outliers(row[:size]) for row in values]).float().mean() for size in (256, 128))
     assert abs(full - half) < 0.03
 
 
@@ -69,7 +69,7 @@ def test_habits_divergence_runs_from_this_epoch_to_the_last():
 
 
 def test_habit_drops_a_row_only_the_second_time_and_remembers_the_last(monkeypatch):
-    monkeypatch.setattr(habit, "outliers", lambda values: torch.arange(len(values)) < 3)
+    monkeypatch.setattr(rivals, "outliers", lambda values: torch.arange(len(values)) < 3)
     trainer = synthetic.trainer(method="habit")
     first = synthetic.terms_and_gradients(trainer, 0)
     assert first["habit"] == 0 and not trainer.method.dropped.any()
@@ -82,7 +82,7 @@ def test_intents_loyalty_equals_a_naive_loop():
     p = torch.randn(5, 5, generator=torch.Generator().manual_seed(0)).softmax(1)
     rival = [max(p[i, j] for j in range(5) if j != i) for i in range(5)]
     expected = [[(p[i, j] + 1 - (rival[i] if i == j else p[i, i])) / 2 for j in range(5)] for i in range(5)]
-    assert_close(intent.loyalty(p), torch.tensor(expected))
+    assert_close(rivals.loyalty(p), torch.tensor(expected))
 
 
 def test_tme_learns_from_a_noisy_row_only_through_its_pseudo_text():
@@ -122,7 +122,7 @@ def test_sprcs_terms_equal_those_by_hand():
 
 
 def test_the_releases_fidelity_is_zero_for_the_best_match():
-    found = conesep_release.fidelity(torch.tensor([0.0, 0.3, 0.5]), torch.tensor(0.1))
+    found = conesep_variants.release_fidelity(torch.tensor([0.0, 0.3, 0.5]), torch.tensor(0.1))
     assert found.tolist() == pytest.approx([0, 0.25 * 0.75, 0])
 
 
@@ -132,7 +132,7 @@ def test_the_releases_band_equals_a_naive_loop():
     inputs = [query.requires_grad_(), negative.requires_grad_()]
     products = query[:, None] * negative
     expected = ((products + 0.002).relu() + (-0.007 - products).relu()).mean() / TAU
-    found = conesep_release.intra_loss(query, negative, TAU)
+    found = conesep_variants.release_intra_loss(query, negative, TAU)
     assert_close([found, *torch.autograd.grad(found, inputs)], [expected, *torch.autograd.grad(expected, inputs)])
 
 
@@ -149,7 +149,9 @@ def test_the_releases_unlearning_equals_one_built_on_pot():
         plan = torch.from_numpy(ot.sinkhorn(*(np.full(n, 1 / n) for n in costs.shape), costs.numpy(), 0.03))
         labels = (0.7 * len(plan) * plan + 0.3 * hot).softmax(1)
         expected += (labels * (labels / logits.softmax(1)).log()).sum() / len(plan) / 2
-    assert_close(conesep_release.unlearning_loss(similarity, to_negative, clean, TAU, 0.7), expected, rtol=1e-2, atol=0)
+    assert_close(
+        conesep_variants.release_unlearning_loss(similarity, to_negative, clean, TAU, 0.7), expected, rtol=1e-2, atol=0
+    )
 
 
 @pytest.mark.parametrize("omega", [0, 1])

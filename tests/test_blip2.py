@@ -21,7 +21,7 @@ from conesep_lib.backbones.base import Backbone
 from conesep_lib.backbones.cache import FeatureCache
 from conesep_lib.composers import build_composer, qformer
 from conesep_lib.datasets.files import inspect_files
-from conesep_lib.methods.infonce import InfoNCE
+from conesep_lib.methods.baselines import InfoNCE
 
 CPU = torch.device("cpu")
 TOPS, BOTTOMS = ("red", "green", "blue", "yellow"), ("black", "white", "magenta", "cyan")

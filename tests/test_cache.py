@@ -9,10 +9,9 @@ import torch
 from PIL import Image
 
 from conesep_lib import ConeSepError, Config
-from conesep_lib.backbones import base
+from conesep_lib.backbones import FAMILIES, base
 from conesep_lib.backbones.base import Backbone, Encoder
 from conesep_lib.backbones.cache import FeatureCache
-from conesep_lib.backbones.families import FAMILIES
 from conesep_lib.datasets import load_dataset
 from conesep_lib.datasets.files import inspect_files
 

@@ -13,7 +13,7 @@ from test_own_composer import NETWORK
 from torch.testing import assert_close
 
 from conesep_lib import Config, distributed, load_run, prepare
-from conesep_lib.methods.robust import Robust
+from conesep_lib.methods.baselines import Robust
 from conesep_lib.runs import claimed_folder
 from conesep_lib.runs.folder import Progress
 
@@ -58,7 +58,7 @@ def test_one_process_writes_the_folder_and_a_stopped_run_resumes(tmp_path):
 
 
 def test_a_file_of_parameters_starts_a_run_of_the_users_own_method_and_network(tmp_path):
-    (tmp_path / "mine.py").write_text("from conesep_lib.methods.robust import Robust\nclass Mine(Robust): pass")
+    (tmp_path / "mine.py").write_text("from conesep_lib.methods.baselines import Robust\nclass Mine(Robust): pass")
     (tmp_path / "net.py").write_text(NETWORK)
     settings = SETTINGS | {"method": f"{tmp_path / 'mine.py'}:Mine", "composer": f"{tmp_path / 'net.py'}:Added"}
     (tmp_path / "settings.json").write_text(json.dumps(settings))

@@ -17,10 +17,9 @@ from transformers.utils import logging
 from conesep_lib import ConeSepError, Config, load_run, prepare, train
 from conesep_lib._support.digests import digest
 from conesep_lib._support.storage import cache_root, read_json, write_json
-from conesep_lib.backbones import base
+from conesep_lib.backbones import FAMILIES, base
 from conesep_lib.backbones.base import Backbone
 from conesep_lib.backbones.cache import FeatureCache
-from conesep_lib.backbones.families import FAMILIES
 from conesep_lib.backbones.huggingface import SIGLIP
 from conesep_lib.datasets import load_dataset
 from conesep_lib.datasets.files import inspect_files

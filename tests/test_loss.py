@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from conesep_lib import ConeSepLoss, Config, btu, gfq, nbl
 from conesep_lib.composers.features import TrainingSet
 from conesep_lib.methods.conesep import ConeSep
-from conesep_lib.methods.conesep_random import ConeSepRandom
+from conesep_lib.methods.conesep_variants import ConeSepRandom
 from conesep_lib.noise import pair_noise
 
 OTHER = {"tau": 0.11, "omega": 0.35, "kappa": 2, "zeta": 0.3, "nu": 0.8, "gamma": 0.4, "epsilon": 0.03}

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from benchmarks.random_models import qformer_trainer
 from conesep_lib import ConeSepError
-from conesep_lib._support import threads
+from conesep_lib._support import devices
 from conesep_lib._support.devices import device_name, explaining_memory, free_memory, uses_bf16
 from conesep_lib.backbones import feature_table
 from conesep_lib.composers.features import Features, TrainingSet
@@ -28,8 +28,8 @@ from conesep_lib.methods import method_names
 def three_cores(monkeypatch):
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(threads, "AT_IMPORT", 3)
-    monkeypatch.setattr(threads, "LOWERED_BEFORE", False)
+    monkeypatch.setattr(devices, "AT_IMPORT", 3)
+    monkeypatch.setattr(devices, "LOWERED_BEFORE", False)
     before = torch.get_num_threads()
     torch.set_num_threads(3)
     yield
@@ -52,8 +52,8 @@ def test_training_takes_one_thread_unless_the_user_has_chosen(three_cores, monke
 
 
 def test_batches_run_on_plain_threads_and_keep_their_order(three_cores):
-    with threads.one_thread() as cores:
-        found = list(threads.side_by_side(lambda item: (item, torch.get_num_threads()), range(20), cores))
+    with devices.one_thread() as cores:
+        found = list(devices.side_by_side(lambda item: (item, torch.get_num_threads()), range(20), cores))
     assert cores == 3 and found == [(item, 1) for item in range(20)]
 
 

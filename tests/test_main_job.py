@@ -82,7 +82,7 @@ def test_it_reports_on_a_table_with_the_papers_architecture(tmp_path):
 
 def test_it_runs_a_users_method_on_a_users_embeddings(tmp_path):
     (tmp_path / "mine.py").write_text(
-        "from conesep_lib.methods.robust import Robust\nclass Mine(Robust):\n options = {'a': 1}"
+        "from conesep_lib.methods.baselines import Robust\nclass Mine(Robust):\n options = {'a': 1}"
     )
     settings = {"dataset": "embeddings", "data_root": write_embeddings(tmp_path / "own.npz"), "epochs": 2}
     done = run_papermill(tmp_path, **settings, method="mine.py:Mine", options='{"a": 2}', run_dir="run")

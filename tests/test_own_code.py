@@ -11,7 +11,7 @@ from lesson_tools import ROOT
 from tiny_datasets import write_embeddings
 
 from conesep_lib import ConeSepError, Config, Method, load_run, prepare, train
-from conesep_lib.methods.infonce import InfoNCE
+from conesep_lib.methods.baselines import InfoNCE
 from conesep_lib.runs import train_baselines
 
 PAGE = (ROOT / "docs" / "own-code.md").read_text(encoding="utf-8")

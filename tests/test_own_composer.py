@@ -15,7 +15,7 @@ from torch import nn
 from benchmarks.stored_numbers import PlainNetwork
 from conesep_lib import ConeSepError, Config, Method, Verdict, load_run, prepare, train
 from conesep_lib.methods import method_class, method_names
-from conesep_lib.methods.infonce import InfoNCE
+from conesep_lib.methods.baselines import InfoNCE
 
 PAGE = (ROOT / "docs" / "own-code.md").read_text(encoding="utf-8")
 NETWORK = re.search(r"## Your own network.*?```python\n(.*?)```", PAGE, re.DOTALL)[1]

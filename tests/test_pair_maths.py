@@ -13,7 +13,7 @@ from conesep_lib import ConeSepLoss, Config
 from conesep_lib.composers import Twins, build_composer
 from conesep_lib.composers.features import TrainingSet
 from conesep_lib.methods import ncr, pair_judge
-from conesep_lib.methods.conesep_one_column import OneColumnLoss
+from conesep_lib.methods.conesep_variants import OneColumnLoss
 
 ROWS = range(6)
 

@@ -26,7 +26,7 @@ RELEASED = ROOT / "tests" / "released" / "grid"
 ONE_CELL = {"studies": "main", "methods": "robust", "sigmas": 0.8, "seeds": 0}
 COMMAND = ["main", "--dataset=embeddings", "--data-root=a.npz", "--epochs=1", "--batch-size=128", "--device=cpu"]
 COMMAND += ["--methods=infonce", "--sigmas=0.8", "--seeds=0,1", "--workers=1"]
-METHOD = "from conesep_lib.methods.infonce import InfoNCE\nclass Mine(InfoNCE):\n    options = {'a_%': 0}\n"
+METHOD = "from conesep_lib.methods.baselines import InfoNCE\nclass Mine(InfoNCE):\n    options = {'a_%': 0}\n"
 NETWORK = """
 from torch import nn
 class Net(nn.Module):
@@ -231,7 +231,7 @@ def test_a_label_that_looks_like_a_formula_has_one_row(command, trained, folder)
 
 
 def test_whatever_is_told_the_truth_is_never_the_best(command, trained, folder, tmp_path):
-    (tmp_path / "told.py").write_text("from conesep_lib.methods.oracle import Oracle\nclass Told(Oracle): pass")
+    (tmp_path / "told.py").write_text("from conesep_lib.methods.baselines import Oracle\nclass Told(Oracle): pass")
     command("--methods=infonce,told.py:Told")
     lines = {line.split(" & ")[1]: line for line in (folder / "main.tex").read_text().splitlines() if " & " in line}
     assert lines["infonce"].count("textbf") == 2 and "textbf" not in lines["told.py:Told"]

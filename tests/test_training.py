@@ -15,7 +15,7 @@ from conesep_lib import ConeSepError, Method, btu, nbl, prepare, train
 from conesep_lib.composers.base import _unit
 from conesep_lib.composers.combiner import ByteDropout
 from conesep_lib.methods import method_names
-from conesep_lib.methods.small_loss import low_loss_probability
+from conesep_lib.methods.baselines import low_loss_probability
 
 
 @pytest.mark.parametrize("method", method_names())

@@ -1,14 +1,25 @@
-"""Which device trains, at what precision, and what to say when it runs out of memory."""
+"""Which device trains, at what precision and on how many threads, and what to say when it runs out of memory."""
 
-from collections.abc import Callable, Iterator
+import os
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from typing import Any, TypeVar
 
 import torch
 
 from conesep_lib.errors import ConeSepError
 
+Result = TypeVar("Result")
+
 ASSUMED_FREE = 8e9  # bytes, on a device that cannot say
+AT_IMPORT = torch.get_num_threads()
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+# Both of torch's pools start with a thread for each core, but on a Mac one leaves out the slow cores.
+LOWERED_BEFORE = sys.platform != "darwin" and min(torch.get_num_interop_threads(), _CORES) > AT_IMPORT
 
 
 def choose_device(name: str) -> torch.device:
@@ -44,7 +55,7 @@ def has_fast_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         with torch.cuda.device(device):  # torch answers for the current GPU
             return torch.cuda.is_bf16_supported(including_emulation=False)
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()  # older versions of torch cannot say
+    capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # older versions of torch cannot say
     return device.type == "cpu" and capabilities.get("avx512_bf16", False)
 
 
@@ -82,3 +93,37 @@ def explaining_memory(batch_size: int = 0) -> Iterator[None]:
             f"(-p batch_size {max(2, batch_size // 2)}), close other programs, "
             "or share each batch among several GPUs with torchrun (docs/scaling.md)."
         ) from error
+
+
+def _set_by_user() -> bool:
+    named = any(name in os.environ for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"))
+    return named or LOWERED_BEFORE or torch.get_num_threads() != AT_IMPORT
+
+
+@contextmanager
+def one_thread(wanted: bool = True) -> Iterator[int]:
+    """Run torch on one thread, unless the user has chosen a number. Yield how many such threads there is room for.
+
+    torch's threads spin while they wait for each other, so when another program holds a core, a step of many small
+    operations takes tens of times as long. A small model gains little from them, and batches can run on plain threads.
+    """
+    if not wanted or _set_by_user():
+        yield 1
+        return
+    torch.set_num_threads(1)
+    try:
+        yield AT_IMPORT
+    finally:
+        torch.set_num_threads(AT_IMPORT)
+
+
+def side_by_side(work: Callable[[Any], Result], items: Iterable[Any], workers: int) -> Iterator[Result]:
+    """Do what `map` does, but on plain threads, and only a little ahead of the reader."""
+    waiting: deque[Future[Result]] = deque()
+    with ThreadPoolExecutor(workers) as pool:
+        for item in items:
+            waiting.append(pool.submit(work, item))
+            if len(waiting) > workers:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()

@@ -8,9 +8,8 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from conesep_lib.audit import doubt
-from conesep_lib.composers import Composer
+from conesep_lib.composers import Composer, embed_images, embed_queries
 from conesep_lib.composers.features import Features, TrainingSet
-from conesep_lib.composers.inference import embed_images, embed_queries
 from conesep_lib.datasets.base import ABSENT
 from conesep_lib.methods import links, pair_judge
 from conesep_lib.similarity import as_tokens, cosines, paired_cosines

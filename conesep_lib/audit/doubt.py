@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from conesep_lib.composers import Composer
+from conesep_lib.composers import Composer, embed_images, embed_queries
 from conesep_lib.composers.features import Features
-from conesep_lib.composers.inference import embed_images, embed_queries
 from conesep_lib.datasets.base import Dataset, RowDataset
 from conesep_lib.datasets.table import TableDataset
 from conesep_lib.errors import ConeSepError

@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Generator, Tensor
 
-from conesep_lib._support.devices import explaining_memory
+from conesep_lib._support.devices import explaining_memory, one_thread
 from conesep_lib._support.digests import derived_seed
 from conesep_lib._support.progress import notice, progress_bar
-from conesep_lib._support.threads import one_thread
 from conesep_lib.audit.clues import POOL, Judge, Surroundings, better_captions, linear_vectors, pair_clues, tamed
 from conesep_lib.audit.doubt import MISTAKES, PARTS, SUBTLE, Audit, doubt, weigh
 from conesep_lib.composers import Composer

@@ -14,11 +14,10 @@ import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
-from conesep_lib._support.devices import device_name, has_fast_bf16
+from conesep_lib._support.devices import device_name, has_fast_bf16, one_thread, side_by_side
 from conesep_lib._support.digests import digest, file_digest
 from conesep_lib._support.progress import notice
-from conesep_lib._support.threads import one_thread, side_by_side
-from conesep_lib.backbones.families import family_of
+from conesep_lib.backbones import family_of
 from conesep_lib.datasets.pixels import square_pixels
 from conesep_lib.errors import ConeSepError
 

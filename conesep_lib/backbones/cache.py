@@ -12,8 +12,8 @@ from torch import Tensor
 from conesep_lib._support.digests import digest, weights_digest
 from conesep_lib._support.progress import notice
 from conesep_lib._support.storage import cache_root, read_json, write_json, write_tensors
+from conesep_lib.backbones import family_of
 from conesep_lib.backbones.base import Backbone, Encoder, encode_images, encode_noise, encode_texts
-from conesep_lib.backbones.families import family_of
 from conesep_lib.backbones.feature_table import DAMAGED, Compute, FeatureTable, Location, exclusive, fetch_rows
 from conesep_lib.datasets.base import Images, Vectors
 from conesep_lib.errors import ConeSepError

@@ -4,9 +4,10 @@ from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
-from conesep_lib.composers.base import Composer, Twins
+from conesep_lib.composers.base import Composer, Twins, embed_images, embed_queries, inferring
+from conesep_lib.composers.features import Batch, TrainingSet
 
-__all__ = ["Composer", "Twins"]
+__all__ = ["Batch", "Composer", "TrainingSet", "Twins", "embed_images", "embed_queries", "inferring"]
 
 COMPOSERS = {  # a spec's `kind` → FILE:CLASS. Each is imported when needed, since transformers takes seconds.
     "combiner": "combiner:Combiner",

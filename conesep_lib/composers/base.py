@@ -1,14 +1,16 @@
 """The trainable part of the model: it turns frozen features into Fc, Fneg and Ft."""
 
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from conesep_lib.composers.features import Batch, TrainingSet
+from conesep_lib.backbones.feature_table import FeatureTable
+from conesep_lib.composers.features import Batch, Features, TrainingSet
 from conesep_lib.errors import ConeSepError
 
 
@@ -172,3 +174,28 @@ class _Unit(torch.autograd.Function):
 
 def _unit(vectors: Tensor) -> Tensor:
     return _Unit.apply(vectors) if vectors.requires_grad else normalize(vectors, dim=-1)
+
+
+@contextmanager
+def inferring(composer: Composer) -> Iterator[None]:
+    """Turn off dropout and gradients for a while."""
+    was_training = composer.training
+    composer.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        composer.train(was_training)
+
+
+def embed_queries(composer: Composer, features: Features, triplets: Tensor) -> Tensor:
+    """Return Fc of each triplet: [N, 3] gives [N, D]."""
+    with inferring(composer):
+        chunks = triplets.split(composer.inference_batch)
+        return torch.cat([composer.query(features.references(c[:, 0]), features.texts[c[:, 1]]) for c in chunks])
+
+
+def embed_images(composer: Composer, images: FeatureTable, rows: Tensor) -> Tensor:
+    """Return Ft of each image: [N] gives [N, (T,) D]."""
+    with inferring(composer):
+        return torch.cat([composer.target(images[chunk]) for chunk in rows.split(composer.inference_batch)])

@@ -1,4 +1,4 @@
-"""Training objectives, one to a file. `METHODS` in config.py lists those that users can name."""
+"""Training objectives. `METHODS` in config.py lists those that users can name."""
 
 from pkgutil import resolve_name
 

@@ -9,9 +9,7 @@ from torch import Tensor, nn
 
 from conesep_lib import gfq
 from conesep_lib._support.devices import to_device
-from conesep_lib.composers import Composer
-from conesep_lib.composers.features import Batch, TrainingSet
-from conesep_lib.composers.inference import embed_images, embed_queries, inferring
+from conesep_lib.composers import Batch, Composer, TrainingSet, embed_images, embed_queries, inferring
 from conesep_lib.config import Config
 from conesep_lib.similarity import cosines, paired_cosines, without
 

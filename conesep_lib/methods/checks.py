@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from conesep_lib._support.digests import digest, seeded
-from conesep_lib.composers import Composer
-from conesep_lib.composers.inference import inferring
+from conesep_lib.composers import Composer, inferring
 from conesep_lib.errors import ConeSepError
 
 NO_GRADIENT = (

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from conesep_lib import gfq
-from conesep_lib.composers import Composer
-from conesep_lib.composers.features import Batch, TrainingSet
+from conesep_lib.composers import Batch, Composer, TrainingSet
 from conesep_lib.config import Config
 from conesep_lib.loss import ConeSepLoss
 from conesep_lib.methods.base import Method, Verdict

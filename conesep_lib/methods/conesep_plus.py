@@ -1,4 +1,4 @@
-"""This project's extension, and no part of the paper: find each triplet's wrong part, and learn from the rest.
+"""This project's extension, and no part of the paper: find each row's wrong part, and learn from the rest.
 
 It is never told σ. Of ConeSep it keeps L_robust, and needs neither Fneg nor transport.
 """
@@ -9,20 +9,49 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from conesep_lib.composers import Composer
-from conesep_lib.composers.features import Batch, TrainingSet
-from conesep_lib.composers.inference import inferring
+from conesep_lib.composers import Batch, Composer, TrainingSet, inferring
 from conesep_lib.config import Config
-from conesep_lib.methods import links
+from conesep_lib.methods import links, pair_judge
 from conesep_lib.methods.base import Method, Verdict
-from conesep_lib.methods.conesep_plus_pairs import ConeSepPlusOnPairs
-from conesep_lib.methods.infonce import infonce_by_row
-from conesep_lib.methods.small_loss import SmallLoss
+from conesep_lib.methods.baselines import SmallLoss, infonce_by_row
 from conesep_lib.nbl import robust_by_row
 from conesep_lib.similarity import cosines, paired_cosines
 
-DONORS, DONOR_POOL = 32, 10_000  # texts that a row may borrow, from among so many of the cleanest rows
+DONORS = 32  # texts that a row may borrow
+DONOR_POOL = 10_000  # of the cleanest rows, from which they come
 SHARPNESS = 2  # links measured under noise are too weak, and so too undecided
+
+
+class ConeSepPlusOnPairs(Method):
+    """A wrong pair has no right part to learn from, so this trains on those that a linear judge trusts."""
+
+    tasks = ("pairs",)
+    fit: Tensor  # [N] the judge's similarity
+    chance: Tensor  # [N] of being clean
+
+    def __init__(self, config: Config, data: TrainingSet, composer: Composer) -> None:
+        super().__init__(config, data, composer)
+        self.register_buffer("fit", torch.zeros(len(data)))
+        self.register_buffer("chance", torch.ones(len(data)))
+
+    def start_epoch(self, composer: Composer) -> None:
+        if self.epoch == 0:
+            by_image = torch.randperm(len(self.data.features.images), generator=self.generator) % links.FOLDS
+            texts, images = links.pooled(composer, self.data)
+            fit, chance = pair_judge.judge_pairs(texts, images, by_image[self.data.triplets[:, 2]])
+            self.fit.copy_(fit)
+            self.chance.copy_(chance)
+
+    def forward(self, composer: Composer, batch: Batch) -> dict[str, Tensor]:
+        similarity = self.similarity(composer, batch)
+        weights = self.chance[batch.ids]
+        robust = self.each_way(robust_by_row, similarity, self.config.tau)
+        infonce = self.each_way(infonce_by_row, similarity, self.config.tau)
+        by_row = robust.lerp(infonce, self.chance.mean().square())
+        return {"trusted": (weights * by_row).sum() / weights.sum().clamp_min(1)}
+
+    def judge(self, composer: Composer) -> Verdict:
+        return replace(super().judge(composer), trust=self.fit, clean=self.chance > 0.5)
 
 
 class ConeSepPlus(SmallLoss):
@@ -71,11 +100,13 @@ class ConeSepPlus(SmallLoss):
         for rows in torch.arange(len(belief)).split(1024):
             odds = SHARPNESS * links.text_fit(parts, covariance, rows, pool) + (clean + 1e-6).log()
             best, at = odds.masked_fill(rows[:, None] == pool, -math.inf).topk(self.donors.shape[1])
-            self.donors[rows], self.donor_chances[rows] = pool[at].to(self.donors), best.softmax(1).to(self.belief)
+            self.donors[rows] = pool[at].to(self.donors)
+            self.donor_chances[rows] = best.softmax(1).to(self.belief)
 
     def forward(self, composer: Composer, batch: Batch) -> dict[str, Tensor]:
         whole, text_alone, borrowed = self.weights(batch.ids)
-        words, target = composer.embed_text(batch.text), composer.target(batch.target)
+        words = composer.embed_text(batch.text)
+        target = composer.target(batch.target)
         other_text = self.data.features.texts[self.borrowed[batch.ids]]
 
         def aligned(reference: Tensor, words: Tensor, weights: Tensor, trusting: bool = False) -> Tensor:
@@ -97,7 +128,7 @@ class ConeSepPlus(SmallLoss):
         return (2 * self.belief[:, 0].mean().square()).clamp(max=1)
 
     def weights(self, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Of each row's query as it stands, with its reference left out, and with a borrowed text: [B] each."""
+        """Weigh each row's query as it stands, with its reference left out, and with a borrowed text: [B] each."""
         clean, wrong_reference, wrong_text, _ = self.belief[ids].T
         clean_share = self.belief[:, 0].mean()
         # A second opinion: a doubted row with a small loss may be merely hard, the more so in a clean set.
@@ -111,7 +142,8 @@ class ConeSepPlus(SmallLoss):
         with inferring(composer):
             for ids in self.random_batches():
                 batch = self.data.batch(ids.cpu())
-                words, target = composer.embed_text(batch.text), composer.target(batch.target)
+                words = composer.embed_text(batch.text)
+                target = composer.target(batch.target)
                 blank = self.blank.expand_as(batch.reference)
                 for kind, parts in enumerate([(batch.reference, words), (blank, words), (batch.reference, 0 * words)]):
                     log_p = (cosines(composer.compose(*parts)[:, 0], target) / self.config.tau).log_softmax(1)

@@ -10,9 +10,7 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
-from conesep_lib.composers import Composer
-from conesep_lib.composers.features import TrainingSet
-from conesep_lib.composers.inference import inferring
+from conesep_lib.composers import Composer, TrainingSet, inferring
 
 IMAGE_AXES = 64  # principal axes kept
 TEXT_AXES = 48

@@ -12,7 +12,7 @@ from conesep_lib.composers import Composer, Twins
 from conesep_lib.composers.features import Batch, TrainingSet
 from conesep_lib.config import Config
 from conesep_lib.methods.base import Method, Verdict
-from conesep_lib.methods.small_loss import low_loss_probability
+from conesep_lib.methods.baselines import low_loss_probability
 
 MARGIN, CURVE = 0.2, 10  # α and m
 

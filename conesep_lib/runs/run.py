@@ -15,9 +15,9 @@ from conesep_lib._support.devices import choose_device, uses_bf16
 from conesep_lib._support.digests import derived_seed, seeded
 from conesep_lib._support.own_code import Own
 from conesep_lib._support.progress import notice
+from conesep_lib.backbones import NO_BACKBONE
 from conesep_lib.backbones.base import Backbone
 from conesep_lib.backbones.cache import FeatureCache
-from conesep_lib.backbones.families import NO_BACKBONE
 from conesep_lib.composers import Composer, build_composer
 from conesep_lib.composers.own import load_weights
 from conesep_lib.config import Config

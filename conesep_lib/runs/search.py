@@ -16,14 +16,13 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from conesep_lib._support import places
+from conesep_lib._support.devices import one_thread
 from conesep_lib._support.digests import digest, weights_digest
 from conesep_lib._support.progress import notice
 from conesep_lib._support.storage import write_tensors
-from conesep_lib._support.threads import one_thread
 from conesep_lib.backbones.base import IMAGE_BATCH, Encoder, as_pixels, encode_images
 from conesep_lib.backbones.cache import FeatureCache
-from conesep_lib.composers import Composer
-from conesep_lib.composers.inference import embed_images
+from conesep_lib.composers import Composer, embed_images
 from conesep_lib.datasets.assemble import check_text_length
 from conesep_lib.datasets.files import SUFFIXES, find_images, inspect_files, read_picture
 from conesep_lib.datasets.pixels import as_seen

@@ -20,8 +20,7 @@ from conesep_lib._support.devices import explaining_memory
 from conesep_lib._support.digests import digest
 from conesep_lib._support.progress import progress_bar
 from conesep_lib._support.storage import shipped
-from conesep_lib.composers import composer_class
-from conesep_lib.composers.inference import inferring
+from conesep_lib.composers import composer_class, inferring
 from conesep_lib.config import Config
 from conesep_lib.errors import ConeSepError
 from conesep_lib.evaluation import detection

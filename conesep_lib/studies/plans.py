@@ -13,7 +13,7 @@ from conesep_lib.config import Config
 from conesep_lib.errors import ConeSepError
 from conesep_lib.methods import chosen_method, method_names
 from conesep_lib.methods.base import Method
-from conesep_lib.methods.robust import Robust
+from conesep_lib.methods.baselines import Robust
 
 SEEDS = (0, 1, 2)
 HELD_OUT_SEEDS = (100, 101, 102)  # choices are made on other noise than that of the reported runs

@@ -11,7 +11,7 @@ import pandas as pd
 from IPython.display import display
 
 from conesep_lib._support.progress import write_to_terminal
-from conesep_lib.backbones.families import NO_BACKBONE
+from conesep_lib.backbones import NO_BACKBONE
 from conesep_lib.config import METHODS, OWN_DATA
 from conesep_lib.evaluation import Scores
 from conesep_lib.experiment import Experiment

@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from conesep_course.plots.pictures import retrieval_figure, triplet_figure
 from conesep_course.plots.style import GREY, KIND_COLOURS, KIND_LABELS, panels
-from conesep_lib.backbones.families import NO_BACKBONE
+from conesep_lib.backbones import NO_BACKBONE
 from conesep_lib.datasets import Dataset
 from conesep_lib.evaluation import Retrieval
 from conesep_lib.experiment import Experiment

@@ -4,15 +4,14 @@ import torch
 from torch import Tensor
 
 from conesep_lib import btu, gfq
-from conesep_lib.composers import Composer
+from conesep_lib.composers import Composer, inferring
 from conesep_lib.composers.features import Batch, TrainingSet
-from conesep_lib.composers.inference import inferring
 from conesep_lib.config import Config
 from conesep_lib.loss import ConeSepLoss
 from conesep_lib.methods.base import Method
+from conesep_lib.methods.baselines import InfoNCE
 from conesep_lib.methods.conesep import ConeSep
 from conesep_lib.methods.conesep_plus import ConeSepPlus
-from conesep_lib.methods.infonce import InfoNCE
 from conesep_lib.similarity import paired_cosines
 
 

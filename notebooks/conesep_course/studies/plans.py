@@ -3,7 +3,7 @@
 from typing import Any
 
 from conesep_course.studies import ablations
-from conesep_lib.methods.conesep_release import PixelNoiseBoundary
+from conesep_lib.methods.conesep_variants import PixelNoiseBoundary
 from conesep_lib.studies.plans import MAIN, NOISES, TUNING, Arms, Study
 
 ABLATIONS: Arms = {

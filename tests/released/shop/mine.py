@@ -1,4 +1,4 @@
-from conesep_lib.methods.robust import Robust
+from conesep_lib.methods.baselines import Robust
 
 
 class Mine(Robust):

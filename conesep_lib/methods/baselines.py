@@ -1,21 +1,45 @@
-"""Selection by small loss: each epoch, a two-part mixture over the losses decides which triplets are clean."""
+"""The short baselines, which serve triplets and pairs alike, and the oracle that bounds them."""
 
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from conesep_lib.composers import Composer
-from conesep_lib.composers.features import Batch, TrainingSet
+from conesep_lib.composers import Batch, Composer, TrainingSet
 from conesep_lib.config import Config
 from conesep_lib.methods.base import Method, Verdict
-from conesep_lib.methods.infonce import infonce_by_row
 from conesep_lib.nbl import robust_loss
 from conesep_lib.similarity import cosines, without
 
 
+def infonce_by_row(similarity: Tensor, tau: float) -> Tensor:
+    """Return the cross-entropy of S/τ against the diagonal: [B, B] gives [B]."""
+    return -(similarity / tau).log_softmax(1).diagonal()
+
+
+class InfoNCE(Method):
+    """The contrastive loss of ordinary retrieval models, which trusts every row."""
+
+    def forward(self, composer: Composer, batch: Batch) -> dict[str, Tensor]:
+        return {"infonce": self.each_way(infonce_by_row, self.similarity(composer, batch), self.config.tau).mean()}
+
+
+class EarlyStoppedInfoNCE(InfoNCE):
+    """InfoNCE for only as many epochs as it gains on held-out training rows, which are as noisy as the rest."""
+
+    stops_early = True
+    runs_distributed = False
+
+
+class Robust(Method):
+    """L_robust alone: the complementary loss of RCL, which only pushes non-matching pairs apart."""
+
+    def forward(self, composer: Composer, batch: Batch) -> dict[str, Tensor]:
+        return {"robust": self.each_way(robust_loss, self.similarity(composer, batch), self.config.tau)}
+
+
 def low_loss_probability(losses: Tensor) -> Tensor:
-    """Each loss's chance of belonging to the lower of two Gaussians: [N] gives [N]."""
+    """Return each loss's chance of belonging to the lower of two Gaussians: [N] gives [N]."""
     from sklearn.mixture import GaussianMixture
 
     spread = losses.max() - losses.min()
@@ -41,6 +65,8 @@ class OnCleanRows(Method):
 
 
 class SmallLoss(OnCleanRows):
+    """Each epoch, a two-part mixture over the losses decides which rows are clean."""
+
     def start_epoch(self, composer: Composer) -> None:
         if not self.warming_up:
             self.clean.copy_(low_loss_probability(self.losses(composer)) > 0.5)
@@ -50,10 +76,20 @@ class SmallLoss(OnCleanRows):
         return replace(super().judge(composer), trust=-losses, clean=low_loss_probability(losses) > 0.5)
 
     def losses(self, composer: Composer) -> Tensor:
-        """Each triplet's InfoNCE loss within a random batch: [N]."""
+        """Return each row's InfoNCE loss within a random batch: [N]."""
         queries, targets = self.embed_all(composer)
         losses = queries.new_empty(len(queries))
         for ids in self.random_batches():
             similarity = without(cosines(queries[ids], targets[ids]), self.data.also_right(ids.cpu()))
             losses[ids] = self.each_way(infonce_by_row, similarity, self.config.tau)
         return losses
+
+
+class Oracle(OnCleanRows):
+    """A control, and no method: its clean rows are those that the noise record names."""
+
+    is_told_the_truth = True
+    why_not_clean = "the added noise changed this row"
+
+    def judge(self, composer: Composer) -> Verdict:
+        return replace(super().judge(composer), trust=self.clean.float(), clean=self.clean)
