@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from conesep_course.studies.ablations import NoBorrowing
-from conesep_course.studies.claims import DATASETS
 from conesep_course.studies.published import published
 from conesep_lib import ConeSepError, Config, prepare
 from conesep_lib.comparing import gap
@@ -61,7 +60,7 @@ def measure(dataset: str, data_root: str) -> pd.DataFrame:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dataset", choices=list(DATASETS), default="wardrobe")
+    parser.add_argument("--dataset", choices=["wardrobe", "shoes"], default="wardrobe")
     parser.add_argument("--data-root", default="")
     try:
         table = measure(**vars(parser.parse_args()))

@@ -43,7 +43,7 @@ def test_nothing_imports_from_a_later_step_and_there_is_no_cycle():
 
 
 def test_the_map_in_the_docs_names_every_step():
-    page = (ROOT / "docs" / "library.md").read_text(encoding="utf-8").split("\n## ")[1]
+    page = (ROOT / "docs" / "contributing.md").read_text(encoding="utf-8").split("\n## ")[1]
     assert [step for step in STEPS if f"`{step}.py`" not in page and f"`{step}/`" not in page] == []
 
 
