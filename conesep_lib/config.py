@@ -34,7 +34,7 @@ METHODS = {  # the name that users give → FILE:CLASS in methods/
     "tme": "rivals:TME",
 }
 NOT_IDENTITY = {"device", "run_dir", "compare_with", "retrain"}  # these cannot change what a run is
-ADDED_LATER = {"options", "encoding", "columns", "composer", "dropout", "weight_decay"}
+ADDED_LATER = {"options", "encoding", "columns", "image_folder", "composer", "dropout", "weight_decay"}
 WHEN_NOT_STORED = {"balance": False}  # what a run folder that lacks the setting was trained with
 AUTOMATIC = ("sigma", "backbone", "method", "epochs", "batch_size", "learning_rate", "warmup_epochs")  # take "auto"
 OWN_DATA = ("table", "embeddings")

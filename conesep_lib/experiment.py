@@ -33,6 +33,7 @@ DECIDES_FEATURES = (
     "data_root",
     "encoding",
     "columns",
+    "image_folder",
     "missing_images",
     "gallery",
     "exclude_reference",

@@ -109,7 +109,7 @@ def train_best(experiment: Experiment, cleaned: Path | str, comparison: Comparis
 
 
 def _of_cleaned(config: Config, cleaned: Path | str) -> Config:
-    return config.replace(data_root=cleaned, encoding="utf-8")
+    return config.replace(data_root=cleaned, encoding="utf-8", image_folder="")
 
 
 def _methods(config: Config) -> dict[str, object]:

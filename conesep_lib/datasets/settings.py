@@ -24,6 +24,7 @@ class DataSettings(BaseModel):
     data_root: str = ""
     encoding: str = "utf-8"
     columns: Annotated[Columns, Field(description="three names, as in from,change,to, or two, as in photo,title")] = ()
+    image_folder: str = ""
     missing_images: Literal["error", "skip"] = "error"
     gallery: Literal["original", "val"] = "original"
     exclude_reference: bool = True
@@ -36,8 +37,8 @@ class DataSettings(BaseModel):
             raise ConeSepError(f"data_root: {self.dataset} is built in. Leave it empty, or say which dataset it holds.")
         if self.dataset != "fashioniq" and (self.gallery != "original" or not self.exclude_reference):
             raise ConeSepError("gallery, exclude_reference: only fashioniq has a choice. Leave them out.")
-        if self.dataset != "table" and (self.columns or self.encoding != "utf-8"):
-            raise ConeSepError("encoding, columns: only a table has them. Leave them out.")
+        if self.dataset != "table" and (self.columns or self.image_folder or self.encoding != "utf-8"):
+            raise ConeSepError("encoding, columns, image_folder: only a table has them. Leave them out.")
         if self.dataset == "embeddings" and self.noise == "realistic":
             raise ConeSepError("noise: realistic rewrites texts, and embeddings have none. Use mixed or hard.")
 
