@@ -92,14 +92,13 @@ from conesep_course.plots.pictures import triplet_figure
 from conesep_course.plots.review_widgets import ReviewWidget, search_box
 from conesep_course.plots.style import show
 from conesep_course.practice_table import clean_by_answer_key, marks, write_wardrobe_table
+from conesep_course.table_counts import describe_table
 from conesep_lib import train
 from conesep_lib.audit import (
     Review,
     audit,
     by_column,
-    by_picture,
     compare,
-    describe_table,
     doubt,
     prepare_table,
     train_best,
@@ -380,7 +379,6 @@ show(plots.worst_rows_figure(result), "06_worst")
 grouping = group_by or ("captioner" if practice else "")
 if grouping:
     print(by_column(result, grouping).head(10).to_string(), end="\n\n")
-print(by_picture(result).head(5).to_string())
 if practice and UNDER_TEST:  # the summary puts captioner C first
     assert by_column(result, "captioner").index[0] == "C"
 

@@ -5,12 +5,12 @@ import torch
 from colour_table import audit_csv, chain, colour_changes, prepared  # noqa: F401
 
 from conesep_course.practice_table import marks, noisy_table
+from conesep_course.table_counts import describe_table
 from conesep_lib import ConeSepError, load_run, train
 from conesep_lib.audit import (
     Review,
     audit,
     by_column,
-    by_picture,
     compare,
     doubt,
     prepare_table,
@@ -18,7 +18,7 @@ from conesep_lib.audit import (
     write_cleaned,
 )
 from conesep_lib.audit.doubt import MISTAKES, weigh
-from conesep_lib.audit.report import describe_table, ranked_rows, write_audit
+from conesep_lib.audit.report import ranked_rows, write_audit
 from conesep_lib.evaluation import auroc
 from conesep_lib.experiment import Experiment
 
@@ -47,7 +47,6 @@ def test_a_reversed_row_is_named_and_repairs_are_right(prepared):
         == result.triplets.new_tensor([result.dataset.texts.index(texts[t]) for t in triplets[5::12, 1]])
     ).float().mean() > 0.6  # by chance, 1 in 16
     assert by_column(result, "author").index.tolist() == ["bob", "ann"]
-    assert by_picture(result)["rows"].sum() == 2 * len(rows)
     advised = result.worst_first[: result.stop_after] % 12  # most texts that are one level out lie beyond
     assert (advised == 0).sum() == len(rows[::12]) and ((advised == 0) | (advised == 5)).float().mean() > 0.75
     with pytest.raises(ConeSepError, match="no column 'writer'. It has reference, text, target, Author"):
@@ -100,7 +99,7 @@ def test_rows_with_a_placeholder_come_first_and_name_its_part(prepared):
     first = ranked.head(20).sort_values("line")
     assert first["line"].tolist() == list(range(2, 62, 3)) and first["suspect"].tolist() == ["reference", "target"] * 10
     assert (ranked["problem"] == "placeholder image").tolist() == [True] * 20 + [False] * 40
-    assert result.advice.startswith("The first 20 rows") and by_picture(result).index[0] == "63.png"
+    assert result.advice.startswith("The first 20 rows")
 
 
 def test_texts_that_the_backbone_cannot_read_are_pointed_out(prepared, capsys):

@@ -13,20 +13,20 @@ from sklearn.metrics import roc_auc_score
 from tiny_datasets import write_pair_embeddings
 from torch.nn.functional import normalize
 
+from conesep_course.table_counts import describe_table
 from conesep_lib import ConeSepError
 from conesep_lib.audit import (
     Review,
     audit,
-    by_picture,
     clues,
     compare,
-    describe_table,
     find_wrong,
     prepare_table,
     read_cleaned,
     write_audit,
     write_cleaned,
 )
+from conesep_lib.methods import links
 
 LABELS = [(f"{number}.png", f"red {number // 32}") for number in range(SIDE**2)]
 
@@ -54,6 +54,12 @@ def test_the_kernel_features_give_the_kernel():
     torch.testing.assert_close(found @ found.T, (unit @ unit.T - 1).exp(), atol=1e-2, rtol=0)
 
 
+def test_the_quick_whitening_gives_the_dot_products_of_the_slow_one():
+    features = 3 + torch.randn(30, 8, generator=torch.Generator().manual_seed(0)).cumsum(1)
+    quick, slow = clues.quickly_whitened(features, 0.5), links.whitened(features, ridge=0.5)
+    torch.testing.assert_close(quick @ quick.T, slow @ slow.T, atol=1e-4, rtol=0)
+
+
 def test_a_wrong_label_is_found_reviewed_and_cleaned(prepared, tmp_path):
     rows = [("5.png", "red 1") if image == "5.png" else (image, label) for image, label in LABELS]
     experiment = prepared(rows, ("image", "label"), epochs=6)
@@ -61,7 +67,7 @@ def test_a_wrong_label_is_found_reviewed_and_cleaned(prepared, tmp_path):
     result, review = audit(experiment), Review(experiment)
     worst = write_audit(experiment, result, review).iloc[0]
     assert worst[["image", "problem", "proposal"]].tolist() == ["5.png", "text does not fit", "text: red 0"]
-    assert result.mistakes == ("random text", "similar text") and by_picture(result)["rows"].sum() == len(rows)
+    assert result.mistakes == ("random text", "similar text")
 
     review.decide({2: "drop", 3: "target: 9.png", worst["line"]: worst["proposal"]})
     with pytest.raises(ConeSepError, match="nothing to exchange"):

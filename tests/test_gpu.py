@@ -13,8 +13,9 @@ from torch.testing import assert_close
 from benchmarks.random_models import qformer_trainer
 from conesep_course import report
 from conesep_course.plots.review_widgets import ReviewWidget
+from conesep_course.table_counts import describe_table
 from conesep_lib import ConeSepLoss, Config, load_run, prepare, train
-from conesep_lib.audit import Review, audit, compare, describe_table, find_wrong, write_audit, write_cleaned
+from conesep_lib.audit import Review, audit, compare, find_wrong, write_audit, write_cleaned
 from conesep_lib.composers import qformer
 from conesep_lib.methods import method_class, method_names
 from conesep_lib.studies.grid import Bench

@@ -4,7 +4,7 @@ from conesep_lib.audit.comparison import compare, train_best
 from conesep_lib.audit.doubt import Audit
 from conesep_lib.audit.folds import audit
 from conesep_lib.audit.inputs import find_wrong, prepare_table
-from conesep_lib.audit.report import by_column, by_picture, describe_table, write_audit
+from conesep_lib.audit.report import by_column, write_audit
 from conesep_lib.audit.review import Review, write_cleaned
 from conesep_lib.audit.sheets import read_cleaned
 
@@ -13,9 +13,7 @@ __all__ = [
     "Review",
     "audit",
     "by_column",
-    "by_picture",
     "compare",
-    "describe_table",
     "find_wrong",
     "prepare_table",
     "read_cleaned",

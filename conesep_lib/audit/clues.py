@@ -194,11 +194,19 @@ def kernel_features(images: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(root, (unit @ landmarks.T - 1).exp(), upper=True, left=False)
 
 
+def quickly_whitened(features: Tensor, ridge: float) -> Tensor:
+    """Do what `links.whitened` does to [N, D], up to a rotation. A Cholesky factor costs far less than the axes."""
+    centred = features - features.mean(0)
+    covariance = centred.T @ centred / len(centred)
+    covariance.diagonal().add_(ridge * covariance.diagonal().mean() + 1e-12)
+    return torch.linalg.solve_triangular(torch.linalg.cholesky(covariance, upper=True), centred, upper=True, left=False)
+
+
 def linear_vectors(untrained: Composer, data: TrainingSet, fold: Tensor, teaches: Tensor) -> list[Tensor]:
     """Return each pair's text and image [N, k] under a linear judge, fitted to the other folds' `teaches` [N] rows."""
     texts, images = links.pooled(untrained, data)
     texts = links.whitened(texts, ridge=pair_judge.RIDGE)
-    images = links.whitened(kernel_features(images), ridge=pair_judge.RIDGE)
+    images = quickly_whitened(kernel_features(images), pair_judge.RIDGE)
     texts, images = pair_judge.held_out_vectors(texts, images, fold, teaches.float())
     # An image keeps its length, which is great where the judge is sure of it. Their mean square is 1.
     return [normalize(texts), images / images.square().sum(1).mean().sqrt().clamp_min(1e-12)]

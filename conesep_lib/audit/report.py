@@ -1,20 +1,19 @@
-"""What an audit tells its user: the table in numbers, audit.csv, and summaries of it."""
+"""What an audit tells its user: audit.csv, and a summary of it."""
 
 import os
 
 import pandas as pd
-import torch
 
 from conesep_lib._support.csv_files import write_keeping
 from conesep_lib._support.progress import notice
-from conesep_lib.audit.doubt import PARTS, Audit, as_table
+from conesep_lib.audit.doubt import PARTS, Audit
 from conesep_lib.audit.review import Review, row_ids
 from conesep_lib.datasets.base import ABSENT
 from conesep_lib.datasets.files import ImageFiles
 from conesep_lib.datasets.sheet import OUR_PREFIX
 from conesep_lib.datasets.table import TableDataset
 from conesep_lib.errors import ConeSepError
-from conesep_lib.experiment import Experiment, unreadable_texts
+from conesep_lib.experiment import Experiment
 from conesep_lib.runs import claimed_folder
 
 FIRST_COLUMNS = ("line", "doubt", "suspect")
@@ -22,45 +21,7 @@ LAST_COLUMNS = (
     *("problem", "proposal", "odd_picture", "other_decisions"),
     *("decision", "row_id", "written_from", "paths_from"),
 )
-LINES_SHOWN = 5
 ODD = 3.0  # the robust deviations by which an odd picture is unlike the others
-
-
-def describe_table(experiment: Experiment) -> pd.DataFrame:
-    """Count the rows of each sort that a user should know about, and give the first lines on which they stand."""
-    dataset = as_table(experiment.dataset)
-    lines = pd.Series(dataset.sheet.lines)
-    rows = pd.DataFrame(dataset.rows.numpy(), columns=PARTS)[dataset.usable.numpy()]
-    pictures = dataset.images.first_copies()
-    used = dataset.rows[dataset.usable][:, [0, 2]]
-    uses_copy = (pictures[used] != used).any(1).numpy()
-    for part in ("reference", "target"):
-        rows[part] = pictures.numpy()[rows[part]]
-    over_long = experiment.source.cache.overflows(dataset.texts).numpy()
-    unreadable = unreadable_texts(dataset.texts, experiment.features).numpy()
-    counts = {
-        "rows": len(lines),
-        "rows to train on": len(dataset.train),
-        "rows held out to score the model": dataset.counts["queries"],
-        "different texts": len(dataset.texts),
-        "images": len(dataset.images),
-        "images that are a copy of another": len(dataset.images) - len(pictures.unique()),
-        "images missing or damaged": len(dataset.dropped),
-    }
-    notable = {
-        "rows skipped for such an image": lines.drop(rows.index),
-        "rows that repeat an earlier row": lines[rows.index[rows.duplicated()]],
-        "rows that use a copy of another image": lines[rows.index[uses_copy]],
-        "rows whose target is their reference": lines[rows.index[rows["reference"] == rows["target"]]],
-        "rows with an empty text": lines[rows.index[[not dataset.texts[text] for text in rows["text"]]]],
-        "rows whose text is too long to be read whole": lines[rows.index[over_long[rows["text"]]]],
-        "rows whose text the backbone cannot read": lines[rows.index[unreadable[rows["text"]]]],
-    }
-    if dataset.of_pairs:
-        del notable["rows whose target is their reference"]
-    report = {name: (count, "") for name, count in counts.items()}
-    report |= {name: (len(found), ", ".join(map(str, found.head(LINES_SHOWN)))) for name, found in notable.items()}
-    return pd.DataFrame.from_dict(report, orient="index", columns=["count", "first lines"])
 
 
 def findings(result: Audit) -> pd.DataFrame:
@@ -144,27 +105,12 @@ def by_column(result: Audit, column: str) -> pd.DataFrame:
     if str(column).strip().lower() not in names:
         raise ConeSepError(f"group_by: {sheet.name} has no column {column!r}. It has {', '.join(sheet.columns)}.")
     at = names.index(str(column).strip().lower())
-    values = pd.Series([cells[at].strip() for cells in sheet.cells])[result.dataset.usable.numpy()]
-    return _summary(result, torch.arange(len(values)), values.tolist()).rename_axis(sheet.columns[at])
-
-
-def by_picture(result: Audit) -> pd.DataFrame:
-    """Group the rows by each image that they use. If an odd one's rows are all doubted, look at it first."""
-    images = result.dataset.images
-    columns = [2] if result.dataset.of_pairs else [0, 2]
-    pictures = images.first_copies()[result.triplets[:, columns]].flatten()
-    summary = _summary(result, torch.arange(len(result.fold)).repeat_interleave(len(columns)), pictures.tolist())
-    summary["odd"] = (result.oddness[summary.index.tolist()] > ODD).numpy()
-    return summary.rename(index=images.names.__getitem__).rename_axis("picture")
-
-
-def _summary(result: Audit, rows: torch.Tensor, groups: list[object]) -> pd.DataFrame:
-    """Order the groups by how far their flagged rows exceed the table's rate, in standard errors, so size counts."""
-    doubted = result.flagged[rows].numpy()
-    problems = pd.Series(result.problems)[rows.tolist()].to_numpy()
-    table = pd.DataFrame({"group": groups, "doubted": doubted, "problem": problems})
+    groups = pd.Series([cells[at].strip() for cells in sheet.cells])[result.dataset.usable.numpy()]
+    table = pd.DataFrame({"group": groups, "doubted": result.flagged.numpy(), "problem": result.problems})
     summary = table.groupby("group")["doubted"].agg(rows="size", doubted="sum", share="mean")
-    counts = table[doubted].value_counts(["group", "problem"], sort=True).reset_index()
+    counts = table[table["doubted"]].value_counts(["group", "problem"], sort=True).reset_index()
     summary["usual problem"] = counts.drop_duplicates("group").set_index("group")["problem"]
-    excess = (summary["share"] - doubted.mean()) * summary["rows"] ** 0.5
-    return summary.loc[excess.sort_values(ascending=False, kind="stable").index].fillna("").round(2)
+    # A group's excess over the table's rate is counted in standard errors, so that a tiny group cannot lead by chance.
+    excess = (summary["share"] - table["doubted"].mean()) * summary["rows"] ** 0.5
+    worst_first = excess.sort_values(ascending=False, kind="stable").index
+    return summary.loc[worst_first].fillna("").round(2).rename_axis(sheet.columns[at])

@@ -97,8 +97,7 @@ class Review:
     def states(self) -> list[State]:
         """Say where each row of the table stands, from one reading of the file."""
         history = History(self.path)
-        found = {row: self._state(history, row) for row in history.versions.keys() & set(self.ids)}
-        return [found.get(row, State()) for row in self.ids]
+        return [history.state(row) if row in history.versions else State() for row in self.ids]
 
     def sheet_columns(self) -> dict[str, list[str]]:
         """Give the review's columns of audit.csv, in the table's order."""
@@ -124,7 +123,7 @@ class Review:
                 row, *others = rows[line]
                 if others:
                     raise ConeSepError(f"Line {line} lists several captions. Name one by its row_id in audit.csv.")
-                now = self._state(history, row)
+                now = history.state(row)
                 decision = self._checked(row, self._parsed(row, str(written)))
                 whole = decision
                 if (decision.text or decision.target) and not now.others:
@@ -139,7 +138,7 @@ class Review:
     def edit(self, row: str, decision: Decision, stamp: str) -> None:
         """Save, by the rule, the whole decision of someone who saw the row with this id and this stamp."""
         with self._step(own=True) as (history, step):
-            now = self._state(history, row)
+            now = history.state(row)
             decision = self._checked(row, decision, now.decision.text)
             outcome = _outcome(now, decision, stamp)
             recorded = now.others if outcome == CONFLICT else [now.decision]  # as it is after a double click
@@ -179,7 +178,7 @@ class Review:
             counts: Counter[Path] = Counter()
             with self._step(own=asked) as (history, step):
                 for cell, key, decision in self._new_edits(history, cells, asked, adopt):
-                    now = self._state(history, cell.row)
+                    now = history.state(cell.row)
                     first_shown = history.first_shown.get(cell.file.parts[-2:], {}).get(cell.row)
                     stamp = now.stamp if first_shown == str(now.decision) else cell.stamp
                     history.record(step, cell.row, decision, _outcome(now, decision, stamp))
@@ -241,29 +240,6 @@ class Review:
         name = decision.target if Path(decision.target).is_absolute() else relative(path, folder)
         return decision._replace(target=name, picture=file_digest(path))
 
-    def _state(self, history: History, row: str) -> State:
-        """If a new target's image has been renamed, and the table uses the new name, so does the decision."""
-
-        def followed(decision: Decision) -> Decision:
-            if not decision.picture or row not in self._folders:
-                return decision
-            by_path, by_picture = self._images
-            path, exists = locate(decision.target, self._folders[row])
-            is_in_place = exists and by_path.get(path, decision.picture) == decision.picture
-            if is_in_place or decision.picture not in by_picture:
-                return decision
-            return decision._replace(target=relative(by_picture[decision.picture], self._folders[row]))
-
-        state = history.state(row)
-        return State(followed(state.decision), tuple(map(followed, state.others)), state.version)
-
-    @cached_property
-    def _images(self) -> tuple[dict[Path, str], dict[str, Path]]:
-        images = self.dataset.images
-        assert isinstance(images, ImageFiles)
-        pairs = list(zip(images.paths, images.digests, strict=True))
-        return dict(pairs), {picture: path for path, picture in reversed(pairs)}
-
     @contextmanager
     def _step(self, own: bool) -> Iterator[tuple[History, str]]:
         """Read afresh under a lock, since two notebooks may review one table. After an error nothing is saved."""
@@ -310,14 +286,12 @@ def write_cleaned(review: Review, path: Path | str) -> Path:
         decision = state.decision
         repairs = [part for part in ("text", "target") if getattr(decision, part)]
         done.update(repairs or [decision.action or "undecided"])
-        if decision.target and not locate(decision.target, folder)[1]:
-            problem = f"its new target, {decision.target}, is gone. Put that file back, or decide the row again."
-            raise fault(sheet.name, line, problem)
         cells = list(given)
         if decision.action == "exchange":
             cells[reference], cells[target] = cells[target], cells[reference]
         cells[text] = decision.text or cells[text]
-        cells[target] = decision.target or cells[target]
+        if decision.target:
+            cells[target] = _new_target(review.dataset, line, decision, folder)
         for image in {reference, target}:
             cells[image] = _seen_from(base, cells[image].strip(), folder)
         if paths_from is not None:
@@ -327,6 +301,19 @@ def write_cleaned(review: Review, path: Path | str) -> Path:
     write_keeping(path, pd.DataFrame(rows, columns=sheet.columns))
     notice(f"Wrote {len(rows):,} rows to {path} ({', '.join(f'{name} {n:,}' for name, n in sorted(done.items()))}).")
     return path
+
+
+def _new_target(dataset: TableDataset, line: int, decision: Decision, folder: Path) -> str:
+    """Name the picture that was chosen. If its file has since been renamed, the table may know the new name."""
+    images = dataset.images
+    assert isinstance(images, ImageFiles)
+    path, exists = locate(decision.target, folder)
+    if not (exists and file_digest(path) == decision.picture) and decision.picture in images.digests:
+        return relative(images.paths[images.digests.index(decision.picture)], folder)
+    if not exists:
+        problem = f"its new target, {decision.target}, is gone. Put that file back, or decide the row again."
+        raise fault(dataset.sheet.name, line, problem)
+    return decision.target
 
 
 def _seen_from(base: Path, cell: str, folder: Path) -> str:
