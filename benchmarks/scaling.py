@@ -21,7 +21,7 @@ from benchmarks.timing import duration, print_header, print_row, side_by_side
 from conesep_lib import Config, prepare, train
 from conesep_lib.audit import find_wrong
 from conesep_lib.datasets.base import Queries
-from conesep_lib.evaluation import pair_recalls, target_ranks
+from conesep_lib.evaluation import pair_scores, target_ranks
 
 QUERIES, SCORED_PAIRS, CAPTIONS, WIDTH = 4000, 1000, 5, 512
 
@@ -62,7 +62,7 @@ def _scoring_pairs(images: int) -> float:
     trainer = combiner_trainer(torch.device("cpu"), CAPTIONS * images, of_pairs=True)
     image_of = torch.arange(CAPTIONS * images) // CAPTIONS
     pairs = Queries(torch.stack([image_of, torch.arange(len(image_of)), image_of], dim=1), torch.arange(images))
-    return side_by_side([lambda: pair_recalls(trainer.composer, trainer.data.features, pairs, (1, 5, 10))], 1)[0]
+    return side_by_side([lambda: pair_scores(trainer.composer, trainer.data.features, pairs)], 1)[0]
 
 
 def _finding_wrong(rows: int) -> float:

@@ -140,8 +140,8 @@ def results() -> Numbers:
 
     wardrobe = load_dataset(Config())
     few = replace(wardrobe, train=wardrobe.train[:COUNT], train_groups=None)
-    for name, noise in corruption.BUILT_IN.items():
-        found |= _summary(f"{name} noise", corruption.corrupt(few, noise, 0.5, 0)[1].flatten())
+    for name in ("mixed", "hard", "realistic"):
+        found |= _summary(f"{name} noise", corruption.corrupt(few, corruption.BUILT_IN[name], 0.5, 0)[1].flatten())
     with patch.object(devices, "has_fast_bf16", lambda device: True):
         for device in ("cpu", "cuda", "mps"):
             found[f"bf16 on {device}"] = {

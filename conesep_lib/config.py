@@ -136,12 +136,11 @@ class Config(DataSettings):
         return Config(**kept | ({} if method == self.method else {"options": {}}) | changes)
 
     def with_files_read(self) -> "Config":
-        """Fill in the settings that a noise.csv decides, as `prepare` applies them and a run folder records them."""
+        """Fill in the settings that a noise file decides, as `prepare` applies them and a run folder records them."""
         decided: dict[str, Any] = {}
         noise = self.own("noise")
         if noise and noise.table:
-            noisy = ~noise_file.read_record(noise.table).is_clean
-            decided["sigma"] = round(float(noisy.double().mean()), 4)
+            decided["sigma"] = round(noise_file.wrong_share(noise.table), 4)
             decided["noise"] = f"{noise.label}-{file_digest(noise.table)[:8]}"
         return self._with_decided(decided)
 

@@ -1,7 +1,7 @@
 """How well a model retrieves, and how well it found the noise.
 
-The gallery is ranked a few queries at a time, and ties go to the image that comes first in it. In the functions that
-rank, queries are [Q, D] and the gallery is [G, (T,) D]. Every other tensor holds positions in it, with -1 for none.
+The gallery is ranked a few queries at a time, and ties go to the image that comes first in it (but see hit_chances).
+Queries are [Q, D] and the gallery is [G, (T,) D]. Every other tensor holds positions in it, with -1 for none.
 """
 
 import math
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from conesep_lib.composers import Composer, embed_images, embed_queries
 from conesep_lib.composers.features import Features
-from conesep_lib.datasets.base import Dataset, Queries, first_equal
+from conesep_lib.datasets.base import PAIR_PROTOCOL, Dataset, Protocol, Queries, first_equal
 from conesep_lib.errors import ConeSepError
 from conesep_lib.methods.base import Verdict
 from conesep_lib.noise import NoiseRecord
@@ -23,11 +23,12 @@ from conesep_lib.similarity import cosines, paired_cosines
 BLOCK = 2**22  # similarities held at once, or 128 queries' worth if that is more
 TILE = 2048  # columns of a block that are counted at once, while they are in the processor's cache
 NEVER = 2**31  # the rank of a target that is itself left out
+FOLDS = "1K"  # the field's name for the mean over five folds of COCO's 5,000 test images
 
 
 @dataclass(frozen=True)
 class Scores:
-    """A model's scores, in percent. Where a dataset has categories, `recall` is the mean over them."""
+    """A model's scores, in percent. `by_category` has the categories that `recall` averages, or COCO's FOLDS."""
 
     score: float
     recall: dict[str, float]
@@ -42,7 +43,7 @@ class Scores:
 class Retrieval:
     """One set of queries and its gallery, embedded by a composer."""
 
-    def __init__(self, composer: Composer, features: Features, queries: Queries, exclude_reference: bool) -> None:
+    def __init__(self, composer: Composer, features: Features, queries: Queries, protocol: Protocol) -> None:
         self.queries = queries
         self.query_vectors = embed_queries(composer, features, queries.triplets)  # [Q, D]
         self.gallery_vectors = embed_images(composer, features.images, queries.gallery)  # [G, (T,) D]
@@ -51,11 +52,11 @@ class Retrieval:
         position[queries.gallery] = torch.arange(len(queries.gallery))
         self._labelled = position[queries.triplets[:, 2]]
         self._targets = self._labelled
-        if features.of_pairs:  # any image that is paired with the same text is right too
-            self._text = first_equal(queries.triplets[:, 1].tolist())  # [Q] the first query with that text
+        self._text = first_equal(queries.triplets[:, 1].tolist())  # [Q] the first query with that text
+        if protocol.of_pairs and not protocol.keeps_copies:  # any image that is paired with the same text is right too
             best = best_answers(self.query_vectors, self.gallery_vectors, self._text, self._labelled)
             self._targets = best[self._text]
-        self._excluded = position[queries.triplets[:, 0]] if exclude_reference else None
+        self._excluded = position[queries.triplets[:, 0]] if protocol.exclude_reference else None
         self._subsets = None if queries.subsets is None else position[queries.subsets]
 
     def ranks(self, in_subset: bool = False) -> Tensor:
@@ -63,12 +64,19 @@ class Retrieval:
         among = self._subsets if in_subset else None
         return target_ranks(self.query_vectors, self.gallery_vectors, self._targets, self._excluded, among)
 
-    def text_ranks(self) -> Tensor:
-        """For pairs, return where each captioned image ranks its best caption among all the texts."""
+    def pair_recalls(self, protocol: Protocol) -> dict[str, float]:
+        """Each captioned image ranks the texts, and each pair's text ranks the gallery. Any right answer is a hit."""
+        texts, images, cutoffs = self.query_vectors, self.gallery_vectors, protocol.recall_at
+        captioned, everyone = self._labelled.unique(), torch.arange(len(images))
+        if protocol.keeps_copies:
+            to_texts = hit_chances(images[captioned], texts, captioned, self._labelled, self._text, max(cutoffs))
+            to_images = hit_chances(texts, images, self._labelled, everyone, everyone, max(cutoffs))
+            ways = {"i2t": to_texts, "t2i": to_images}
+            return {f"{way} R@{k}": 100 * float(hits[:, k - 1].mean()) for way, hits in ways.items() for k in cutoffs}
         firsts, text_of = self._text.unique(return_inverse=True)
-        texts = self.query_vectors[firsts]
-        best = best_answers(self.gallery_vectors, texts, self._labelled, text_of)
-        return target_ranks(self.gallery_vectors, texts, best)[self._labelled.unique()]
+        best = best_answers(images, texts[firsts], self._labelled, text_of)
+        text_ranks = target_ranks(images, texts[firsts], best)[captioned]
+        return _recalls("i2t R", text_ranks, cutoffs) | _recalls("t2i R", self.ranks(), cutoffs)
 
     def best_images(self, count: int, in_subset: bool = False) -> Tensor:
         """Return indices into the dataset's images, best first: [Q, count], -1 once the candidates run out."""
@@ -81,23 +89,32 @@ def evaluate(composer: Composer, features: Features, dataset: Dataset) -> Scores
     """Score a composer on the dataset's evaluation queries, by the dataset's protocol."""
     protocol = dataset.protocol
     if dataset.of_pairs:
-        recall = pair_recalls(composer, features, dataset.evaluation[0], protocol.recall_at)
-        return Scores(fmean(recall.values()), recall, {})
+        return pair_scores(composer, features, dataset.evaluation[0], protocol)
     by_category = {}
     for queries in dataset.evaluation:
-        retrieval = Retrieval(composer, features, queries, protocol.exclude_reference)
+        retrieval = Retrieval(composer, features, queries, protocol)
         recall = _recalls("R", retrieval.ranks(), protocol.recall_at)
         if protocol.subset_recall_at:
             recall |= _recalls("Rsubset", retrieval.ranks(in_subset=True), protocol.subset_recall_at)
         by_category[queries.name] = recall
-    mean = {name: fmean(category[name] for category in by_category.values()) for name in recall}
+    mean = _mean(list(by_category.values()))
     return Scores(fmean(mean[name] for name in protocol.score_of), mean, by_category if len(by_category) > 1 else {})
 
 
-def pair_recalls(composer: Composer, features: Features, pairs: Queries, cutoffs: tuple[int, ...]) -> dict[str, float]:
-    """Each image ranks the different texts, and each pair's text ranks the gallery. Any right answer is a hit."""
-    retrieval = Retrieval(composer, features, pairs, exclude_reference=False)
-    return _recalls("i2t R", retrieval.text_ranks(), cutoffs) | _recalls("t2i R", retrieval.ranks(), cutoffs)
+def pair_scores(composer: Composer, features: Features, pairs: Queries, protocol: Protocol = PAIR_PROTOCOL) -> Scores:
+    """Score pairs in both directions. A benchmark of 5,000 images also gets the mean over five folds of them."""
+    recall = Retrieval(composer, features, pairs, protocol).pair_recalls(protocol)
+    by_category = {}
+    if protocol.keeps_copies and len(pairs.gallery) == 5000:
+        rows = pairs.triplets
+        folds = [Queries(rows[torch.isin(rows[:, 2], images)], images) for images in pairs.gallery.chunk(5)]
+        mean = _mean([pair_scores(composer, features, fold, protocol).recall for fold in folds])
+        by_category[FOLDS] = mean | {"score": fmean(mean.values()), "rSum": sum(mean.values())}
+    return Scores(fmean(recall.values()), recall, by_category)
+
+
+def _mean(recalls: list[dict[str, float]]) -> dict[str, float]:
+    return {name: fmean(each[name] for each in recalls) for name in recalls[0]}
 
 
 def _recalls(name: str, ranks: Tensor, cutoffs: tuple[int, ...]) -> dict[str, float]:
@@ -144,6 +161,24 @@ def target_ranks(
             before += versus.add_(earlier).clamp_(0, 1).sum(1)
         ranks.append(before.long().masked_fill_(own[:, 0] == -math.inf, NEVER))
     return torch.cat(ranks).cpu()
+
+
+def hit_chances(queries: Tensor, gallery: Tensor, wanted: Tensor, owners: Tensor, copies: Tensor, top: int) -> Tensor:
+    """Give the chance of a right answer among the first 1 to `top`, over all orders of tied answers: [Q, top].
+
+    Answer g is right for query q if `owners[g] == wanted[q]`. It takes the similarity of answer `copies[g]`, so that
+    rounding never parts equal answers.
+    """
+    chances = []
+    for rows, scores in _scores(queries, gallery, None, None):
+        scores, right = scores.cpu()[:, copies], wanted[rows, None] == owners  # [q, G] each
+        best = scores.masked_fill(~right, -math.inf).amax(1, keepdim=True)
+        tied = (scores == best).sum(1, keepdim=True)
+        tied_right = ((scores == best) & right).sum(1, keepdim=True).double()
+        drawn = torch.arange(top) - (scores > best).sum(1, keepdim=True)  # [q, top] tied answers before each place
+        hit_here = (drawn >= 0) * tied_right / (tied - drawn).clamp_min(tied_right)  # if no earlier place had one
+        chances.append(1 - (1 - hit_here).cumprod(1))
+    return torch.cat(chances)
 
 
 def best_answers(queries: Tensor, gallery: Tensor, asking: Tensor, right: Tensor) -> Tensor:

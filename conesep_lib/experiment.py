@@ -105,10 +105,12 @@ class Experiment:
         return self._trainer(config, data, kind)
 
     def _best_epoch(self, kind: type[Method]) -> int:
-        """Train without some of the noisy rows, and find the epoch after which those are retrieved best."""
-        held = corruption.held_out_rows(self.dataset, HELD_OUT_TO_STOP_EARLY)
-        rest = TrainingSet(self.features, self.data.triplets[~held])
-        scored = corruption.scored_on(self.dataset, self.data.triplets[held])
+        """Find the epoch after which the val split, or else some held-out noisy rows, are retrieved best."""
+        rest, scored = self.data, self.dataset.on_validation()
+        if not self.dataset.validation:
+            held = corruption.held_out_rows(self.dataset, HELD_OUT_TO_STOP_EARLY)
+            rest = TrainingSet(self.features, self.data.triplets[~held])
+            scored = corruption.scored_on(self.dataset, self.data.triplets[held])
         config = self.config.model_copy(update={"batch_size": min(self.config.batch_size, len(rest))})
         trial = self._trainer(config, rest, kind)
         scores = {}
@@ -137,10 +139,12 @@ class Experiment:
             method.get_buffer("clean").copy_(self.record.is_clean)
         return Trainer(composer, method)
 
-    def evaluate(self, composer: Composer) -> Scores:
-        self.dataset.check_evaluation()
+    def evaluate(self, composer: Composer, for_curve: bool = False) -> Scores:
+        """Score a composer. For a curve over the epochs, a dataset that has a val split is scored on that."""
+        dataset = self.dataset.on_validation() if for_curve else self.dataset
+        dataset.check_evaluation()
         with one_thread(composer.is_small):
-            return evaluate(composer, self.features, self.dataset)
+            return evaluate(composer, self.features, dataset)
 
     @cached_property
     def untrained(self) -> Scores:
@@ -149,7 +153,7 @@ class Experiment:
 
     def retrieval(self, composer: Composer) -> Retrieval:
         """Rank the gallery for the evaluation queries (of the first category, where there are several)."""
-        return Retrieval(composer, self.features, self.dataset.evaluation[0], self.dataset.protocol.exclude_reference)
+        return Retrieval(composer, self.features, self.dataset.evaluation[0], self.dataset.protocol)
 
 
 def prepare(config: Config) -> Experiment:

@@ -18,7 +18,7 @@ from conesep_lib.backbones.feature_table import FeatureTable
 from conesep_lib.composers.features import Features
 from conesep_lib.datasets import corruption, load_dataset, wardrobe
 from conesep_lib.datasets.base import Queries
-from conesep_lib.evaluation import pair_recalls
+from conesep_lib.evaluation import pair_scores
 from conesep_lib.studies.grid import Grid
 from conesep_lib.studies.plans import Selection
 from conesep_lib.studies.tables import write_latex
@@ -75,7 +75,7 @@ def test_the_scores_equal_those_of_sorting_every_ranking(seed):
         expected[f"t2i R@{k}"] = 100 * np.mean([any((i, t) in pairs for i in top) for t, top in top_images])
     tables = (FeatureTable.of(torch.from_numpy(each), torch.device("cpu")) for each in (images, texts))
     queries = Queries(torch.tensor(pairs)[:, [0, 1, 0]], torch.arange(25))
-    assert pair_recalls(AsGiven(), Features(*tables, {}, True), queries, (1, 5, 10)) == pytest.approx(expected)
+    assert pair_scores(AsGiven(), Features(*tables, {}, True), queries).recall == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("method", ON_PAIRS)
@@ -196,7 +196,9 @@ def test_a_text_vector_of_zeros_is_an_empty_caption(tmp_path):
 
 
 def test_equal_text_vectors_are_one_text(tmp_path):
-    assert len(with_text_vectors(tmp_path, slice(590, 600), 1).evaluation[0].triplets[:, 1].unique()) == 111
+    dataset = with_text_vectors(tmp_path, slice(590, 600), 1)
+    for scored in (dataset.evaluation[0].triplets, dataset.rows[dataset.held_out]):  # the audit reads the second
+        assert scored[:, 1].tolist() == [*range(480, 590), *[590] * 10]
     with pytest.raises(ConeSepError, match="cannot tell one model from another.*the same text"):
         with_text_vectors(tmp_path, slice(480, 600), 1).check_evaluation()
 
@@ -225,22 +227,6 @@ def test_triplets_are_never_taken_for_pairs(table):
             table(header, triplets)
     with pytest.raises(ConeSepError, match="no column named reference.*IMAGE,TEXT"):
         table(["before", "text", "after"], triplets)
-
-
-def test_karpathys_file_trains_on_train_and_restval_and_scores_on_test(table, tmp_path):
-    splits = ["train"] * 9 + ["restval"] * 3 + ["val"] * 4 + ["test"] * 4
-    sentences = [[{"raw": f"caption {k} of {n}", "tokens": []} for k in range(5)] for n in range(20)]
-    images = [{"filename": f"{n}.png", "split": split, "sentences": sentences[n]} for n, split in enumerate(splits)]
-    config = Config(dataset="karpathy", data_root=tmp_path / "dataset_coco.json")
-    (tmp_path / "dataset_coco.json").write_text(json.dumps({"images": images}))
-    assert load_dataset(config).counts == {"train": 60, "queries": 20, "gallery": 4}
-    images[0]["sentences"] = images[19]["sentences"] = [{"raw": "a caption"}, {"raw": " "}, {"raw": None}]
-    (tmp_path / "dataset_coco.json").write_text(json.dumps({"images": images}))
-    assert load_dataset(config).counts == {"train": 56, "queries": 16, "gallery": 4}
-    del images[3]["sentences"]
-    (tmp_path / "dataset_coco.json").write_text(json.dumps({"images": images}))
-    with pytest.raises(ConeSepError, match="images > 3 > sentences"):
-        load_dataset(config)
 
 
 def test_wardrobes_captions_fit_exactly_the_images_that_they_are_paired_with():

@@ -16,7 +16,7 @@ from conesep_lib.errors import ConeSepError
 
 OURS = ("conesep_lib", "conesep_course")  # they lie beside a user's file in a checkout
 FORMS = {
-    "noise": "a function, FILE.py:FUNCTION or a run's noise.csv",
+    "noise": "a function, FILE.py:FUNCTION, a run's noise.csv or an .npy of image indices",
     "composer": "a subclass of nn.Module, or FILE.py:CLASS",
     "method": "a subclass of Method, or FILE.py:CLASS",
     "compare_with": "a subclass of Method, or FILE.py:CLASS",
@@ -41,7 +41,7 @@ class Own:
             path = _existing(setting, file)
             with explaining_access(path):
                 return cls(setting, f"{path.name}:{name}", UserFile(path, name, {path: path.read_bytes()}))
-        if setting == "noise" and str(value).lower().endswith(".csv"):
+        if setting == "noise" and str(value).lower().endswith((".csv", ".npy")):
             return cls(setting, "recorded", _existing(setting, str(value)))
         raise ConeSepError(
             f"{setting}: {value!r} is not valid; choose from {', '.join(built_in)}, or give your own: {FORMS[setting]}."

@@ -114,7 +114,8 @@ def kept_apart(dataset: AnyDataset) -> AnyDataset:
     """Leave out of training whatever is scored: an equal triplet, or any pair of a scored image. Copies count too."""
     if dataset.of_pairs:
         dataset = _captioned_pairs(dataset)
-        seen = torch.isin(dataset.train[:, 2], dataset.evaluation[0].gallery)
+        scored = torch.cat([queries.gallery for queries in dataset.evaluation])
+        seen = torch.isin(dataset.train[:, 2], dataset.images.first_copies()[scored])
         groups = dataset.train[~seen, 2].unique(return_inverse=True)[1]
         reason = "their images are scored on"
     else:
@@ -137,16 +138,19 @@ def kept_apart(dataset: AnyDataset) -> AnyDataset:
 def _captioned_pairs(dataset: AnyDataset) -> AnyDataset:
     """Count copies as one image or text, and drop empty captions, which would be one text that fits many images."""
     empty = ~dataset.vectors.texts.any(1) if dataset.vectors else torch.tensor([not text for text in dataset.texts])
-    (queries,) = dataset.evaluation
-    rows = dataset.by_content(torch.cat([dataset.train, queries.triplets]))
-    has_caption = ~empty[rows[:, 1]]
-    is_scored = torch.arange(len(rows)) >= len(dataset.train)
-    train = rows[has_caption & ~is_scored]
-    scored = rows[has_caption & is_scored]
+    listed = torch.cat([dataset.train, *(queries.triplets for queries in dataset.evaluation)])
+    train = dataset.by_content(dataset.train[~empty[dataset.train[:, 1]]])
     if not len(train):
         raise ConeSepError(f"{dataset.name}: every training caption is empty. Check that the texts are the right ones.")
-    if not has_caption.all():
-        notice(f"{dataset.name}: {int((~has_caption).sum()):,} pairs are left out, since their captions are empty.")
-    gallery = dataset.images.first_copies()[queries.gallery].unique()
-    only_empty = torch.isin(gallery, rows[is_scored, 2]) & ~torch.isin(gallery, scored[:, 2])
-    return replace(dataset, train=train, evaluation=[Queries(scored, gallery[~only_empty])])
+    if count := int(empty[listed[:, 1]].sum()):
+        notice(f"{dataset.name}: {count:,} pairs are left out, since their captions are empty.")
+
+    def captioned(queries: Queries) -> Queries:
+        rows, gallery = queries.triplets, queries.gallery
+        if not dataset.protocol.keeps_copies:
+            rows, gallery = dataset.by_content(rows), dataset.images.first_copies()[gallery].unique()
+        scored = rows[~empty[rows[:, 1]]]
+        only_empty = torch.isin(gallery, rows[:, 2]) & ~torch.isin(gallery, scored[:, 2])
+        return Queries(scored, gallery[~only_empty])
+
+    return replace(dataset, train=train, listed_train=dataset.train, evaluation=[*map(captioned, dataset.evaluation)])

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
@@ -94,6 +94,7 @@ class Protocol:
     exclude_reference: bool = True
     note: str = ""
     of_pairs: ClassVar[bool] = False
+    keeps_copies: ClassVar[bool] = False
 
     def __str__(self) -> str:
         reference = "left out" if self.exclude_reference else "kept in"
@@ -105,13 +106,21 @@ class PairProtocol(Protocol):
     """Pairs are scored in both directions. The repr of a protocol is part of stored fingerprints."""
 
     of_pairs = True
+    rule = "equal texts are merged, and any image that is paired with a text is right"
 
     def __str__(self) -> str:
-        return "; ".join(filter(None, ["mean of R@1, R@5, R@10, from image to text and from text to image", self.note]))
+        recalls = "mean of R@1, R@5, R@10, from image to text and from text to image"
+        return "; ".join(filter(None, [recalls, self.rule, self.note]))
+
+
+class BenchmarkProtocol(PairProtocol):
+    keeps_copies = True
+    rule = "by the field's rule, every caption is kept, only its own image is right, and ties are broken at random"
 
 
 PAIR_RECALLS = tuple(f"{way} R@{k}" for way in ("i2t", "t2i") for k in (1, 5, 10))
 PAIR_PROTOCOL = PairProtocol((1, 5, 10), PAIR_RECALLS, exclude_reference=False)
+BENCHMARK_PROTOCOL = BenchmarkProtocol((1, 5, 10), PAIR_RECALLS, exclude_reference=False, note="on the test split")
 RECALL_PROTOCOL = Protocol((1, 10, 50), ("R@1", "R@10", "R@50"))
 SUBSET_PROTOCOL = Protocol((1, 5, 10, 50), ("R@5", "Rsubset@1"), subset_recall_at=(1, 2, 3))
 
@@ -133,6 +142,14 @@ class Dataset:
     train_groups: Tensor | None = None  # [N] triplets of one group share images, so are held out together
     dropped: dict[str, str] = field(default_factory=dict)  # image name -> why it was skipped
     vectors: Vectors | None = None
+    validation: Queries | None = None  # serves the curves and every choice, so that `evaluation` is scored once
+    listed_train: Tensor | None = None  # training pairs before any was left out, as the field's noise files count them
+
+    def on_validation(self) -> "Dataset":
+        """Return the dataset with its val split, if it has one, in place of its evaluation set."""
+        if not self.validation:
+            return self
+        return replace(self, evaluation=[self.validation], protocol=replace(self.protocol, note="on the val split"))
 
     @property
     def of_pairs(self) -> bool:
@@ -153,7 +170,7 @@ class Dataset:
 
     @property
     def fingerprint(self) -> str:
-        rankings = [*self.evaluation, *([self.test] if self.test else [])]
+        rankings = [*self.evaluation, *filter(None, [self.test, self.validation])]
         parts = [part for queries in rankings for part in (queries.triplets, queries.gallery, queries.subsets)]
         tensors = [part for part in parts if part is not None]
         return digest(*self.images.digests, *self.texts, self.train, *tensors, repr(self.protocol))

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from conesep_lib._support.progress import notice
 from conesep_lib._support.storage import read_json
 from conesep_lib.datasets.assemble import Row, Split, assemble, joined
-from conesep_lib.datasets.base import PAIR_PROTOCOL, RECALL_PROTOCOL, SUBSET_PROTOCOL, Dataset, Protocol
+from conesep_lib.datasets.base import BENCHMARK_PROTOCOL, RECALL_PROTOCOL, SUBSET_PROTOCOL, Dataset, Protocol
 from conesep_lib.datasets.pixels import SUFFIXES
 from conesep_lib.datasets.settings import DataSettings
 from conesep_lib.errors import ConeSepError
@@ -178,9 +178,9 @@ def read_karpathy(config: DataSettings) -> Dataset:
     folders = [path.parent / name for name in KARPATHY_FOLDERS]
     folder = max(folders, key=lambda place: sum((place / image.name).is_file() for image in images[:100]))
     paths = {image.name: folder / image.name for image in images}
-    test = Split(rows("test"), [image.name for image in images if image.split == "test"])
-    protocol = replace(PAIR_PROTOCOL, note="on Karpathy's whole test split")
-    return assemble(config, rows("train", "restval"), [test], protocol, paths)
+    test, val = (Split(rows(name), [each.name for each in images if each.split == name]) for name in ("test", "val"))
+    dataset = assemble(config, rows("train", "restval"), [test, val] if val.rows else [test], BENCHMARK_PROTOCOL, paths)
+    return replace(dataset, evaluation=dataset.evaluation[:1], validation=dataset.evaluation[1] if val.rows else None)
 
 
 def find_folder(root: Path, marker: str, subfolders: Sequence[str]) -> Path:

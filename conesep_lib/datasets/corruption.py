@@ -50,16 +50,21 @@ WORD = re.compile(r"\w+")
 def with_noise(
     dataset: Dataset, noise: Noise | Path, sigma: float, seed: int, holdout: float = 0.0
 ) -> tuple[Dataset, Tensor, NoiseRecord]:
-    """Draw a noise, or apply the one that a noise.csv records, and return what `corrupt` does.
+    """Draw a noise, or apply the one that a file records, and return what `corrupt` does.
 
     With `holdout`, that share of the training rows, as noisy as the rest, takes the place of the evaluation set.
+    A dataset that has a val split is scored on that instead, and keeps all its training rows.
     """
+    if holdout and dataset.validation:
+        return with_noise(dataset.on_validation(), noise, sigma, seed)
     if not isinstance(noise, Path):
         if holdout:
             dataset = hold_out(dataset, holdout, noise, sigma, seed)
         return corrupt(dataset, noise, sigma, seed)
 
-    def recorded(triplets: Tensor, sigma: float, generator: Generator, texts: list[str]) -> tuple[Tensor, NoiseRecord]:
+    def recorded(triplets: Tensor, sigma: float, generator: Generator, texts: list[str]) -> Any:
+        if noise_file.holds_indices(noise):
+            return noise_file.with_images_exchanged(noise, dataset)
         return noise_file.replay(noise, triplets, texts, dataset.of_pairs)
 
     dataset, noisy, record = corrupt(dataset, recorded, sigma, seed)
@@ -170,6 +175,14 @@ def _hard(triplets: Tensor, sigma: float, generator: Generator, images: Images) 
     return hard_noise(triplets, sigma, likeness(images, triplets), generator)
 
 
+def _by_image(rows: Tensor, sigma: float, generator: Generator) -> Tensor:
+    """Exchange a share σ of the target images, so that all of an image's captions go wrong together, as RCL does."""
+    images, image_of = rows[:, 2].unique(return_inverse=True)
+    chosen = torch.randperm(len(images), generator=generator)[: noisy_count(sigma, len(images))]
+    images[chosen] = images[chosen.roll(1)]
+    return torch.cat([rows[:, :2], images[image_of, None]], dim=1)
+
+
 def realistic_noise(
     triplets: Tensor, sigma: float, generator: Generator, images: Images, texts: list[str]
 ) -> tuple[Tensor, NoiseRecord]:
@@ -241,4 +254,4 @@ def _near_neighbours(images: Images, triplets: Tensor, pool: Tensor) -> Tensor:
     return torch.cat(found)
 
 
-BUILT_IN: dict[str, Noise] = {"mixed": mixed_noise, "hard": _hard, "realistic": realistic_noise}
+BUILT_IN: dict[str, Noise] = {"mixed": mixed_noise, "hard": _hard, "realistic": realistic_noise, "by_image": _by_image}

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 from conesep_lib.errors import ConeSepError
 
 BUILT_IN = ("wardrobe", "wardrobe_pairs")
-NOISES = ("mixed", "hard", "realistic")
+NOISES = ("mixed", "hard", "realistic", "by_image")
 
 DatasetName = Literal["wardrobe", "wardrobe_pairs", "shoes", "fashioniq", "cirr", "karpathy", "table", "embeddings"]
 Columns = tuple[()] | tuple[str, str] | tuple[str, str, str]

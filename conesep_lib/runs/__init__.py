@@ -147,7 +147,7 @@ def _train_epochs(
             losses = trainer.train_epoch(bar.update)
             trained = time.perf_counter()
             with seeded(derived_seed("evaluation", config.seed), experiment.features.device):
-                scores = experiment.evaluate(trainer.composer)
+                scores = experiment.evaluate(trainer.composer, for_curve=True)
             progress.seconds["train"] += trained - started
             progress.seconds["evaluate"] += time.perf_counter() - trained
             progress.history.append({"epoch": trainer.epoch, "losses": losses, **asdict(scores)})
@@ -199,6 +199,8 @@ def _finish(folder: RunFolder, experiment: Experiment, trainer: Trainer, progres
     _write_verdict(folder.path, verdict, trainer.method.why_not_clean)
     _write_submissions(folder.path, trainer.composer, experiment)
     last = Scores(**{name: progress.history[-1][name] for name in ("score", "recall", "by_category")})
+    if dataset.validation:  # the curve was that split's
+        last = experiment.evaluate(trainer.composer)
     untrained = experiment.untrained.score
     concerns = trainer.method.concerns(verdict)
     if last.score < untrained:
@@ -237,7 +239,7 @@ def _write_submissions(folder: Path, composer: Composer, experiment: Experiment)
     dataset = experiment.dataset
     if dataset.test is None:
         return
-    retrieval = Retrieval(composer, experiment.features, dataset.test, exclude_reference=True)
+    retrieval = Retrieval(composer, experiment.features, dataset.test, dataset.protocol)
     for metric, count in (("recall", 50), ("recall_subset", 3)):
         best = retrieval.best_images(count, in_subset=metric == "recall_subset").tolist()
         names = [[dataset.images.names[image] for image in row if image >= 0] for row in best]

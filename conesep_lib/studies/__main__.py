@@ -37,7 +37,7 @@ def main(arguments: list[str] | None = None) -> None:
         parser.add_argument(f"--{name.replace('_', '-')}", help=meaning)
     parser.add_argument("--methods", default="all", help="only these, separated by commas; your own as FILE.py:CLASS")
     parser.add_argument("--options", action="append", default=[], help="JSON for your own methods; may be repeated")
-    parser.add_argument("--noises", default="all", help="mixed, hard, realistic, FILE.py:FUNCTION or a run's noise.csv")
+    parser.add_argument("--noises", default="all", help="such as mixed, by_image, FILE.py:FUNCTION or a noise file")
     parser.add_argument("--sigmas", default="all", help="any from 0 to 1, separated by commas")
     parser.add_argument("--seeds", default="all", help="any, separated by commas; by default the study's own three")
     parser.add_argument("--against", metavar="LABEL", help="print each gap to this row, which may be an earlier run's")

@@ -23,7 +23,7 @@ from conesep_lib._support.storage import shipped
 from conesep_lib.composers import composer_class, inferring
 from conesep_lib.config import Config
 from conesep_lib.errors import ConeSepError
-from conesep_lib.evaluation import detection
+from conesep_lib.evaluation import FOLDS, detection
 from conesep_lib.experiment import Experiment, prepare
 from conesep_lib.runs.identity import code_of
 from conesep_lib.similarity import cosines, paired_cosines
@@ -66,6 +66,7 @@ class Bench:
             "score": scores.score,
             **scores.recall,
             **({"rsum": scores.rsum} if experiment.dataset.of_pairs else {}),
+            **{f"{FOLDS} {name}": value for name, value in scores.by_category.get(FOLDS, {}).items()},
             **detection(verdict, experiment.record),
             "wrong_share": _mean(wrong),
             "called_noisy": None if verdict.clean is None else _mean(~verdict.clean),
