@@ -43,7 +43,8 @@ class Gap(NamedTuple):
 
     def __str__(self) -> str:
         digits = 3 if self.smallest == SMALLEST_SHARE else 1
-        return f"{self.mean:+z.{digits}f} ± {self.margin:.{digits}f}".replace("-", "−")
+        margin = f" ± {self.margin:.{digits}f}" if pd.notna(self.margin) else ""  # one seed has none
+        return f"{self.mean:+z.{digits}f}{margin}".replace("-", "−")
 
 
 class GapOfShares(Gap):
