@@ -21,7 +21,7 @@ from safetensors.torch import load_file
 
 from conesep_lib import Config, prepare, train
 
-SHORT_RUN = {"sigma": 0.5, "epochs": 4, "warmup_epochs": 1, "holdout": 0.5, "device": "cpu"}
+SHORT_RUN = {"sigma": 0.5, "epochs": 3, "warmup_epochs": 1, "holdout": 0.5, "device": "cpu"}
 METHODS = ("conesep", "small_loss")  # one draws random numbers in a step, the other keeps state between epochs
 
 torch.optim.SGD([torch.zeros(1)])  # the first optimiser imports much of torch, which each child then inherits

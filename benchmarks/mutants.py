@@ -4,7 +4,7 @@
 
 The changes are mutmut's and those of mutants_by_hand.toml. `mutmut run` would pass over constants and decorated
 functions, the Sinkhorn solver among them, so its operators are applied here. Pytest collects the tests once, and each
-change is then made in the memory of a forked process: no file is ever changed. docs/testing.md says more.
+change is then made in the memory of a forked process: no file is ever changed. docs/contributing.md says more.
 """
 
 import gc

@@ -19,7 +19,7 @@ import pandas as pd
 from benchmarks.timing import print_header, print_row
 from conesep_lib import Config, prepare
 from conesep_lib.composers.features import TrainingSet
-from conesep_lib.datasets.shoes import CAPTIONS
+from conesep_lib.datasets.benchmarks import SHOES_CAPTIONS
 from conesep_lib.experiment import Experiment
 
 FIXED = (128, 12)  # the batch size and the epochs of a large table
@@ -42,7 +42,7 @@ def products_table(pairs: Path, rows: int, folder: Path) -> Path:
 
 def shoes_table(root: Path, folder: Path) -> Path:
     """Write Shoes as a table of triplets, with the benchmark's own split."""
-    captions = pd.read_json(root / CAPTIONS)
+    captions = pd.read_json(root / SHOES_CAPTIONS)
     files = {path.name: path.absolute() for path in root.glob("womens_*/*/*")}
     scored = captions["ImageName"].isin((root / "eval_im_names.txt").read_text().split())
     columns = {

@@ -44,9 +44,7 @@ def _trainer(
     of_pairs = settings.pop("of_pairs", False)
     config = Config(**{"warmup_epochs": 0, **settings})
     image_table, text_table, noise = (FeatureTable.of(rows, device, stream) for rows in (images, texts, images[:128]))
-    data = TrainingSet(
-        Features(image_table, text_table, {"gaussian": noise}, of_pairs), torch.randint(len(images), (len(images), 3))
-    )
+    data = TrainingSet(Features(image_table, text_table, noise, of_pairs), torch.randint(len(images), (len(images), 3)))
     composer = build_composer(spec)
     composer.bf16 = uses_bf16(config.precision, device)
     return Trainer(composer, method_class(config.method)(config, data, composer))

@@ -52,7 +52,7 @@ def _run_on_pairs(pairs: int) -> float:
     with TemporaryDirectory() as folder:
         np.savez(file := Path(folder, "pairs.npz"), images=images, texts=texts, train=trained, evaluation=scored)
         del images, texts
-        settings = {"method": "conesep_plus", "sigma": 0.5, "epochs": 1, "sampler": "empirical", "device": "cpu"}
+        settings = {"method": "conesep_plus", "sigma": 0.5, "epochs": 1, "device": "cpu"}
         config = Config(dataset="embeddings", data_root=file, run_dir=Path(folder, "run"), **settings)
         return side_by_side([lambda: train(prepare(config))], 1)[0]
 

@@ -1,6 +1,7 @@
 """`make bench`: each job beside the thing that it should beat, on the CPU. Prints the tables of docs/speed.md."""
 
 import os
+import time
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -36,12 +37,14 @@ def no_slower(work: str, ours: float, beside: str, theirs: float) -> None:
 
 
 def training_runs(experiment: Experiment) -> Trainer:
-    """Three whole runs of each method, taking turns by the epoch. Returns a trained ConeSep."""
-    totals, epochs = [], experiment.config.epochs
-    for _ in range(3):
-        trainers = [experiment.replace(method=method).trainer() for method in ("conesep", "infonce")]
-        totals.append(np.sum([side_by_side([t.train_epoch for t in trainers], 1) for _ in range(epochs)], axis=0))
-    conesep, infonce = map(median, zip(*totals, strict=True))
+    """Time a whole run of each method, taking turns by the epoch, and return the trained ConeSep.
+
+    Both train on one thread, so CPU time is a fair clock, and other programs disturb it little.
+    """
+    trainers = [experiment.replace(method=method).trainer() for method in ("conesep", "infonce")]
+    jobs = [trainer.train_epoch for trainer in trainers]
+    epochs = [side_by_side(jobs, 1, clock=time.process_time) for _ in range(experiment.config.epochs)]
+    conesep, infonce = np.sum(epochs, axis=0)
     no_slower("a ConeSep run on wardrobe", conesep, "an InfoNCE run", infonce)
     return trainers[0]
 

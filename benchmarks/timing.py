@@ -10,17 +10,19 @@ from statistics import median
 import torch
 
 
-def side_by_side(jobs: Sequence[Callable[[], object]], rounds: int, repeats: int = 1) -> list[float]:
-    """Median seconds for each job. They take turns, so that a busy moment falls on all alike."""
+def side_by_side(
+    jobs: Sequence[Callable[[], object]], rounds: int, repeats: int = 1, clock: Callable[[], float] = time.perf_counter
+) -> list[float]:
+    """Return the median seconds for each job. They take turns, so that a busy moment falls on all alike."""
     times: list[list[float]] = [[] for _ in jobs]
     for _ in range(rounds):
         for job, taken in zip(jobs, times, strict=True):
             _wait_for_device()
-            started = time.perf_counter()
+            started = clock()
             for _ in range(repeats):
                 job()
             _wait_for_device()
-            taken.append((time.perf_counter() - started) / repeats)
+            taken.append((clock() - started) / repeats)
     return [median(taken) for taken in times]
 
 

@@ -1,4 +1,4 @@
-"""ConeSep: composed image retrieval that learns from noisy triplets. docs/library.md has a map of the modules."""
+"""ConeSep: composed image retrieval that learns from noisy triplets. docs/contributing.md maps the modules."""
 
 import hashlib
 from importlib import import_module

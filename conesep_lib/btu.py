@@ -44,6 +44,6 @@ def soft_labels(plan: Tensor, clean: Tensor, gamma: float) -> Tensor:
 
 def unlearning_loss(joint: Tensor, labels: Tensor, tau: float) -> Tensor:
     """L_ul = mean_i KL(Y_i ‖ softmax(Z_i/τ)) for Z and Y of shape [B, 2B]."""
-    joint, labels = widened(joint), widened(labels)
+    labels = widened(labels)
     log_labels = labels.clamp_min(torch.finfo(labels.dtype).tiny).log()  # so that 0 · log 0 is 0
-    return (labels * (log_labels - (joint / tau).log_softmax(1))).sum() / len(joint)
+    return (labels * (log_labels - (widened(joint) / tau).log_softmax(1))).sum() / len(joint)

@@ -31,10 +31,9 @@ from conesep_lib.experiment import prepare
 from conesep_lib.methods import chosen_method
 from conesep_lib.runs import claimed_folder, resumed, train_into
 from conesep_lib.runs.folder import RunFolder
-from conesep_lib.runs.identity import fingerprint
+from conesep_lib.runs.identity import OWN_CODE, fingerprint
 from conesep_lib.training import Objective, Trainer
 
-OWN_CODE = ("method", "composer", "noise")
 PATIENCE = timedelta(hours=12)  # the others wait while one process encodes a dataset or evaluates
 
 

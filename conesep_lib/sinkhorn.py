@@ -91,10 +91,11 @@ class _OnKernel:
         self.b = self.v
 
     def iterate(self, count: int) -> list[Tensor]:
-        kernel, transposed, scalings = self.kernel, self.kernel.T, [self.next_a]
+        transposed = self.kernel.T
+        scalings = [self.next_a]
         for _ in range(count):
             self.b = self.v.div(transposed.mv(scalings[-1]))
-            scalings.append(self.u.div(kernel.mv(self.b)))
+            scalings.append(self.u.div(self.kernel.mv(self.b)))
         self.a, self.next_a = scalings[-2:]
         return scalings
 

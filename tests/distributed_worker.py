@@ -1,6 +1,8 @@
 """Run by torchrun in test_distributed.py: compares a joint step with one process's, for every method."""
 
+import sys
 from copy import deepcopy
+from pathlib import Path
 
 import synthetic
 import torch
@@ -11,7 +13,7 @@ from benchmarks.stored_numbers import PlainNetwork
 from conesep_lib import Config
 from conesep_lib.composers import build_composer
 from conesep_lib.composers.features import TrainingSet
-from conesep_lib.distributed import _share_state, distribute
+from conesep_lib.distributed import _share_state, distribute, train_together
 from conesep_lib.methods import method_class, method_names
 from conesep_lib.training import Trainer
 
@@ -46,4 +48,9 @@ if __name__ == "__main__":
     _share_state(trainer)
     assert_close(trainer.state(), resumed.state(), rtol=0, atol=0)
     print(f"process {dist.get_rank()} agrees")
+
+    folder = Path(sys.argv[1])
+    for _ in range(2):  # the second time, the run is already finished
+        train_together(synthetic.on_embeddings(folder / "own.npz", method="conesep", run_dir=folder / "run"))
+    dist.barrier()
     dist.destroy_process_group()

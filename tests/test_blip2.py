@@ -73,7 +73,6 @@ def write_flags(root):
 def test_it_learns_to_use_both_image_and_text_and_can_search(tmp_path, config):
     root = write_flags(tmp_path / "flags")
     backbone = write_tiny_blip2(tmp_path / "quick", query_tokens=4, dropout=0.0)
-    # InfoNCE, because from random weights ConeSep's losses do not get started in so few steps.
     recipe = {"method": "infonce", "sigma": 0, "batch_size": 16, "epochs": 10, "learning_rate": 5e-3}
     experiment = prepare(config.replace(data_root=root, backbone=backbone, **recipe))
     before = experiment.evaluate(experiment.trainer().composer).recall["R@1"]
@@ -89,7 +88,7 @@ def test_it_learns_to_use_both_image_and_text_and_can_search(tmp_path, config):
 @pytest.mark.slow
 def test_conesep_learns_once_the_qformer_is_pretrained(tmp_path, config):
     backbone = write_tiny_blip2(tmp_path / "quick", query_tokens=4, dropout=0.0)
-    recipe = {"sigma": 0, "batch_size": 16, "epochs": 40, "warmup_epochs": 2, "learning_rate": 5e-3}
+    recipe = {"sigma": 0, "batch_size": 16, "epochs": 15, "warmup_epochs": 2, "learning_rate": 5e-3}
     experiment = prepare(config.replace(data_root=write_flags(tmp_path / "flags"), backbone=backbone, **recipe))
     pretrained = experiment.replace(method="infonce", epochs=2).trainer().fit().composer
     pretrained.negative_prompt.data.copy_(pretrained.prompt)

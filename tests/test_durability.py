@@ -2,6 +2,7 @@
 
 import os
 import resource
+import shutil
 import signal
 import time
 
@@ -19,10 +20,16 @@ KEYS = [f"key{index}" for index in range(200)]
 
 
 @pytest.fixture(scope="module")
-def unbroken(tmp_path_factory):
-    prepare(Config(**kills.SHORT_RUN))  # fills the cache
-    folder = tmp_path_factory.mktemp("unbroken")
-    kills.start(kills.train_short, folder).join()
+def experiment():
+    return prepare(Config(**kills.SHORT_RUN))  # this also fills the cache
+
+
+@pytest.fixture(scope="module")
+def interrupted(experiment, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("interrupted")
+    process = start_and_reach_epoch_one(folder)
+    os.kill(process.pid, signal.SIGINT)
+    process.join()
     return folder
 
 
@@ -39,32 +46,28 @@ def finish(folder):
 
 
 @pytest.mark.parametrize("method", kills.METHODS)
-def test_a_killed_run_ends_with_the_numbers_of_an_unbroken_one(method, tmp_path, unbroken):
+def test_a_killed_run_ends_with_the_numbers_of_an_unbroken_one(method, tmp_path, experiment):
     assert kills.survived_kills(2, tmp_path, method) == (2, 2)
 
 
-def test_an_interrupt_leaves_a_usable_model(tmp_path, unbroken):
-    process = start_and_reach_epoch_one(tmp_path)
-    os.kill(process.pid, signal.SIGINT)
-    process.join()
-    run = load_run(tmp_path, "cpu")
+def test_an_interrupt_leaves_a_usable_model(interrupted, experiment):
+    run = load_run(interrupted, "cpu")
     assert not run.finished and run.history
-    assert prepare(run.config).evaluate(run.composer).score == pytest.approx(run.history[-1]["score"], abs=0.2)
-    finish(tmp_path)
-    assert load_run(tmp_path).metrics["resumed_from_epoch"] == len(run.history)
-    assert kills.same_results(unbroken, tmp_path)
+    assert experiment.evaluate(run.composer).score == pytest.approx(run.history[-1]["score"], abs=0.2)
 
 
-def test_two_processes_cannot_write_one_folder(tmp_path, unbroken):
-    process = start_and_reach_epoch_one(tmp_path)
+def test_two_processes_cannot_write_one_folder(tmp_path, experiment):
+    process = kills.start(kills.train_short, tmp_path)
+    kills.wait_until((tmp_path / "run.json").exists, process)
     os.kill(process.pid, signal.SIGSTOP)
     try:
+        before = sorted(tmp_path.iterdir())
         with pytest.raises(ConeSepError, match="another process is writing"):
-            kills.train_short(tmp_path)
+            train(experiment.replace(run_dir=tmp_path))
+        assert sorted(tmp_path.iterdir()) == before
     finally:
-        os.kill(process.pid, signal.SIGCONT)
-    process.join()
-    assert kills.same_results(unbroken, tmp_path)
+        process.kill()
+        process.join()
 
 
 def train_without_room(folder, report):
@@ -76,18 +79,17 @@ def train_without_room(folder, report):
         report.write_text(str(error))
 
 
-def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, unbroken):
-    folder = tmp_path / "run"
-    process = start_and_reach_epoch_one(folder)
-    process.kill()
-    process.join()
+def test_a_full_disk_leaves_the_last_checkpoint_whole_and_the_run_resumes_from_it(tmp_path, interrupted):
+    folder = shutil.copytree(interrupted, tmp_path / "run")
     checkpoint = (folder / "checkpoint.safetensors").read_bytes()
     kills.start(train_without_room, folder, tmp_path / "error").join()
     assert "checkpoint.safetensors" in (message := (tmp_path / "error").read_text()) and "Free some disk" in message
     assert (folder / "checkpoint.safetensors").read_bytes() == checkpoint
     assert [path.name for path in folder.glob(".*") if path.name != ".lock"] == []
     finish(folder)
-    assert kills.same_results(unbroken, folder)
+    finish(tmp_path / "unbroken")
+    assert load_run(folder).metrics["resumed_from_epoch"] == len(load_run(interrupted).history)
+    assert kills.same_results(tmp_path / "unbroken", folder)
 
 
 def encode_slowly(folder, log, delay=0.02):

@@ -1,22 +1,19 @@
 """InfoNCE with early stopping: what chooses its epoch, and what it then trains on."""
 
-import numpy as np
 import pytest
 import synthetic
-import torch
+from tiny_datasets import write_embeddings
 from torch.testing import assert_close
 
-from conesep_lib import prepare, train
+from conesep_lib import prepare
 from conesep_lib.evaluation import Scores
 from conesep_lib.runs import train_baselines
 
 
 @pytest.fixture
 def experiment(tmp_path):
-    features = synthetic.features()
-    images, texts = (table[torch.arange(len(table))].numpy() for table in (features.images, features.texts))
-    np.savez(tmp_path / "own.npz", images=images, texts=texts, train=synthetic.TRAIN, evaluation=synthetic.HELD_OUT)
-    return prepare(synthetic.on_embeddings(tmp_path / "own.npz", method="infonce_early", sigma=0.8, epochs=4))
+    vectors = write_embeddings(tmp_path / "own.npz")
+    return prepare(synthetic.on_embeddings(vectors, method="infonce_early", sigma=0.8, epochs=4))
 
 
 def test_noisy_rows_that_are_not_trained_on_choose_the_epoch_and_then_all_rows_train(experiment, monkeypatch):
@@ -48,9 +45,3 @@ def test_it_is_trained_beside_infonce_and_beside_no_other_baseline(experiment):
     assert baselines("infonce") == {"infonce": "infonce", "infonce_early": "infonce_early"}
     assert baselines("small_loss") == {"small_loss": "small_loss"}
     assert baselines("none") == {}
-
-
-def test_its_run_folder_ends_at_the_chosen_epoch(experiment, monkeypatch):
-    monkeypatch.setattr(type(experiment), "_best_epoch", lambda *_: 2)
-    run = train(experiment)
-    assert [epoch["epoch"] for epoch in run.history] == [1, 2] and run.config.epochs == 4

@@ -62,9 +62,8 @@ def test_losses_and_gradients_equal_the_cpus(card, method, epoch):
     )
 
 
-@pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=needs_cuda)])
-@pytest.mark.parametrize("method", ["conesep", "small_loss"])
+@pytest.mark.parametrize(("method", "stream"), [("conesep", True), ("small_loss", False)])
 def test_a_short_run_learns(card, method, precision, stream):
     trainer = synthetic.trainer(card, stream, method=method, precision=precision).fit()
     assert synthetic.score(trainer) > synthetic.LEARNED

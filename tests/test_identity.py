@@ -20,7 +20,7 @@ from conesep_lib.runs.identity import code_of
 
 COUNTS = {
     **dict.fromkeys(["similarity", "noise", "gfq", "nbl", "sinkhorn", "btu", "loss", "training"], True),
-    **dict.fromkeys(["methods/base", "methods/tme", "composers/combiner", "composers/own"], True),
+    **dict.fromkeys(["methods/base", "methods/rivals", "composers/combiner", "composers/own"], True),
     **dict.fromkeys(["config", "runs/folder"], False),
 }
 

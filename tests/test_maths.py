@@ -163,7 +163,7 @@ def test_btu_runs_its_twenty_iterations_even_where_one_is_enough():
 
 
 @pytest.mark.parametrize("epsilon", [0.05, 0.001])
-@pytest.mark.parametrize("rule", ["share", "threshold"])
+@pytest.mark.parametrize("rule", gfq.RULES)
 def test_gfq_and_btu_read_no_value_from_the_device(rule, epsilon):
     """A tensor on the meta device has no values, so any wait for the host raises."""
     joint = torch.empty(3, 6, device="meta")

@@ -23,7 +23,7 @@ from PIL import Image, ImageFile
 def import_all():
     package = importlib.import_module("conesep_lib")
     for module in pkgutil.walk_packages(package.__path__, "conesep_lib."):
-        if not module.name.endswith(("__main__", "qformer", "blip2", "huggingface", "openclip")):
+        if not module.name.endswith(("__main__", "qformer", "huggingface", "openclip")):
             importlib.import_module(module.name)
 
 def state():

@@ -1,4 +1,4 @@
-"""Each program of docs/recipes.md, on small vectors in place of wardrobe."""
+"""The first program of docs/own-code.md and its recipes, on small vectors in place of wardrobe."""
 
 import re
 import runpy
@@ -21,7 +21,11 @@ from benchmarks.stored_numbers import PlainNetwork
 from conesep_lib import prepare, train
 from conesep_lib.composers import build_composer
 
-STATE, BOARD, EXPORT, USE = re.findall(r"```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text("utf-8"), re.DOTALL)
+PAGE = (ROOT / "docs" / "own-code.md").read_text(encoding="utf-8")
+FROM_PYTHON, STATE, EXPORT = (
+    re.search(rf"## {heading}.*?```python\n(.*?)```", PAGE, re.DOTALL)[1]
+    for heading in ("From Python", "A method with state", "Export a trained composer")
+)
 
 
 @pytest.fixture
@@ -47,38 +51,28 @@ def test_a_method_with_state_finds_the_noise_and_resumes(config):
     assert run.metrics["detection"]["purity"] > 0.75  # 0.6 by chance
 
 
-def test_tensorboard_gets_every_epoch(config):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    exec(BOARD.replace('Config(sigma=0.8, run_dir="runs/first")', "config"), names := {"config": config})
-    logged = EventAccumulator("runs/board").Reload()
-    history = names["run"].history
-    assert [event.value for event in logged.Scalars("score")] == pytest.approx([each["score"] for each in history])
-    assert [event.step for event in logged.Scalars("loss/unlearning")] == [2, 3, 4]
+def test_the_first_program_prints_every_epoch_and_a_second_methods_score(config, capsys):
+    exec(FROM_PYTHON.replace('Config(sigma=0.8, run_dir="runs/first")', "config"), names := {"config": config})
+    *epochs, score = capsys.readouterr().out.splitlines()
+    assert epochs == [f"{record['epoch']} {record['score']}" for record in names["run"].history]
+    assert float(score) > names["experiment"].untrained.score
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["combiner", "aligned", "own"])
 def test_an_exported_composer_gives_the_same_vectors_without_the_library(kind, config, monkeypatch):
-    experiment = prepare(config)
-    widths = "{image_width}, {text_width}".format(**experiment.composer_spec)
-    run = train(experiment)
-    if kind != "combiner":
-        spec = experiment.composer_spec | {"kind": kind, "of_pairs": False}
-        run = SimpleNamespace(composer=build_composer(spec, PlainNetwork if kind == "own" else None).eval())
-        monkeypatch.setattr("conesep_lib.load_run", lambda folder, device: run)
-    composer = run.composer.cpu()
-    exec(EXPORT.replace("960, 384", widths), {})
-    without = "import sys; sys.modules['conesep_lib'] = None\n"
-    keep = "from safetensors.torch import save_file\n"
-    keep += "save_file({each: globals()[each].data for each in 'reference text images query gallery'.split()}, 'out')"
-    if kind == "combiner":
-        subprocess.run([sys.executable, "-c", without + USE.replace("960, 384", widths) + keep], check=True)
-    else:  # one new process is enough to show that the file needs no library
-        exec(USE.replace("960, 384", widths) + keep, {})
-    found = load_file("out")
-    torch.testing.assert_close(found["query"], composer.query(found["reference"], found["text"]))
-    torch.testing.assert_close(found["gallery"], composer.target(found["images"]))
+    spec = {"kind": kind, "image_width": 12, "text_width": 12, "of_pairs": False}
+    composer = build_composer(spec, PlainNetwork if kind == "own" else None).eval()
+    monkeypatch.setattr("conesep_lib.load_run", lambda folder, device: SimpleNamespace(composer=composer))
+    exec(EXPORT.replace("960, 384", "12, 12"), {})
+    reference, text, images = torch.randn(1, 12), torch.randn(1, 12), torch.randn(500, 12)
+    query, gallery = torch.export.load("composer.pt2").module()(reference, text, images)
+    torch.testing.assert_close(query, composer.query(reference, text))
+    torch.testing.assert_close(gallery, composer.target(images))
+    if kind == "combiner":  # one new process is enough to show that the file needs no library
+        program = "import sys, torch; sys.modules['conesep_lib'] = None\n"
+        program += "torch.export.load('composer.pt2').module()(*torch.randn(3, 5, 12))"
+        subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
-"""Run folders, on wardrobe with the real small backbone."""
+"""Run folders: one on wardrobe with the real small backbone, and the rest on small vectors."""
 
 import json
-import shutil
 import socket
 import subprocess
 import sys
@@ -31,9 +30,12 @@ def finished(experiment, tmp_path_factory):
 
 
 @pytest.fixture
-def again(finished, experiment, tmp_path):
-    """The finished run's experiment, over a copy of its folder."""
-    return experiment.replace(run_dir=shutil.copytree(finished.path, tmp_path / "copy"))
+def again(tmp_path):
+    """An experiment whose run is finished."""
+    vectors = write_embeddings(tmp_path / "own.npz")
+    brief = prepare(synthetic.on_embeddings(vectors, method="conesep", sigma=0.5, epochs=2, run_dir=tmp_path / "run"))
+    train(brief)
+    return brief
 
 
 def contents(folder):
@@ -97,11 +99,11 @@ def test_a_setting_that_an_old_folder_lacks_takes_its_default(again):
         load_run(manifest.parent)
 
 
-def test_a_reviewers_sheet_stays_when_the_run_starts_afresh(tmp_path):
-    brief = prepare(synthetic.on_embeddings(write_embeddings(tmp_path / "own.npz"), epochs=1, run_dir=tmp_path))
-    (tmp_path / "audit.csv").write_text("typed decisions")
-    train(brief), train(brief.replace(retrain=True))
-    assert (tmp_path / "superseded").exists() and (tmp_path / "audit.csv").read_text() == "typed decisions"
+def test_a_reviewers_sheet_stays_when_the_run_starts_afresh(again):
+    sheet = Path(again.config.run_dir, "audit.csv")
+    sheet.write_text("typed decisions")
+    train(again.replace(retrain=True))
+    assert sheet.with_name("superseded").exists() and sheet.read_text() == "typed decisions"
 
 
 def test_a_folder_with_someone_elses_files_is_refused(experiment, tmp_path):
@@ -169,7 +171,7 @@ def test_the_noise_record_reaches_the_oracle_alone(method, tmp_path):
 @pytest.mark.slow
 def test_training_on_cached_features_imports_no_backbone_and_no_jupyter(experiment):
     program = (
-        "import sys, conesep_lib as c; c.train(c.prepare(c.Config(epochs=1)));"
+        "import sys, conesep_lib as c; c.train(c.prepare(c.Config(epochs=1, holdout=0.5)));"
         "print({'open_clip', 'transformers', 'timm', 'IPython', 'ipywidgets', 'matplotlib'} & set(sys.modules))"
     )
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "set()\n"

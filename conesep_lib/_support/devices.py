@@ -91,7 +91,7 @@ def explaining_memory(batch_size: int = 0) -> Iterator[None]:
         raise ConeSepError(
             f"The device ran out of memory. Lower batch_size, now {batch_size} "
             f"(-p batch_size {max(2, batch_size // 2)}), close other programs, "
-            "or share each batch among several GPUs with torchrun (docs/scaling.md)."
+            "or share each batch among several GPUs with torchrun (docs/speed.md)."
         ) from error
 
 

@@ -14,12 +14,13 @@ def method_class(name: str) -> type[Method]:
 
 
 def chosen_method(config: Config, task: str = "") -> type[Method]:
-    """The class of `config.method`, built in or the user's own, once its `options` and any `task` have been checked."""
+    """Return the class of `config.method`, built in or the user's own, after checking its `options` and any `task`."""
     own = config.own("method")
     found = own.load() if own else method_class(config.method)
     if not (isinstance(found, type) and issubclass(found, Method)):
         raise ConeSepError(f"method: {config.method} must be a subclass of conesep_lib.Method.")
-    if unknown := [name for name in config.options if name not in found.options]:
+    unknown = [name for name in config.options if name not in found.options]
+    if unknown:
         raise ConeSepError(
             f"options: {config.method} has no option {unknown[0]!r}. It has {', '.join(found.options) or 'none'}; "
             "a method lists its own, with their defaults, in the class attribute `options`."
@@ -27,4 +28,5 @@ def chosen_method(config: Config, task: str = "") -> type[Method]:
     if task and task not in found.tasks:
         need = "needs a reference image" if task == "pairs" else "is for image-text pairs"
         raise ConeSepError(f"method: {config.method} {need}, and this data holds {task}. Choose another method.")
-    return (vars(found).get("on_pairs") if task == "pairs" else None) or found
+    on_pairs = vars(found).get("on_pairs")  # never inherited, or a subclass's own code would not run
+    return on_pairs if on_pairs and task == "pairs" else found

@@ -60,38 +60,41 @@ class Method(nn.Module):
         return "the method doubts this row, and may be mistaken"
 
     def start_epoch(self, composer: Composer) -> Tensor | None:
-        """May look at all of `self.data`, and return weights [N] by which this epoch's triplets are drawn."""
+        """Look at all of `self.data` if need be, and perhaps return weights [N] to draw this epoch's rows by."""
         return None
 
     def forward(self, composer: Composer, batch: Batch) -> dict[str, Tensor]:
-        """Named scalar terms, already weighted: the loss is their sum."""
+        """Return named scalar terms, already weighted: the loss is their sum."""
         raise NotImplementedError
 
     def trained_now(self) -> list[nn.Parameter] | None:
-        """The only parameters that this step may change; None for all."""
+        """Return the only parameters that this step may change, or None for all."""
         return None
 
     def judge(self, composer: Composer) -> Verdict:
+        """Say how far the trained model trusts each row."""
         similarity = paired_cosines(*self.embed_all(composer))
         return Verdict(similarity, gfq.fidelity(similarity, self.steady_boundary(composer)), trust=similarity)
 
     def concerns(self, verdict: Verdict) -> list[str]:
-        """What the user should be told about a finished run, each with its remedy."""
+        """List what the user should be told about a finished run, each with its remedy."""
         return []
 
     def steady_boundary(self, composer: Composer) -> Tensor:
+        """Estimate 𝔹 without dropout, and from many more samples than a step has."""
         some = self.data.batch(torch.randperm(len(self.data), generator=self.generator)[:STEADY_SAMPLES])
         with inferring(composer):
             return self.boundary(composer, some, STEADY_SAMPLES)
 
     @staticmethod
     def similarity(composer: Composer, batch: Batch) -> Tensor:
-        """S: [B, B]. On pairs, no text is pushed away from an image that it is paired with in another row."""
-        query, target = composer.query(batch.reference, batch.text), composer.target(batch.target)
+        """Return S [B, B]. On pairs, no text is pushed away from an image that it is paired with in another row."""
+        query = composer.query(batch.reference, batch.text)
+        target = composer.target(batch.target)
         return without(cosines(query, target), batch.also_right)
 
     def each_way(self, loss: Callable[..., Tensor], similarity: Tensor, *arguments: Any) -> Tensor:
-        """`loss(S, *arguments)`. On pairs, its mean over texts that rank images and images that rank texts."""
+        """Return `loss(S, *arguments)`. On pairs, average it over both directions of retrieval."""
         if not self.data.features.of_pairs:
             return loss(similarity, *arguments)
         return (loss(similarity, *arguments) + loss(similarity.T, *arguments)) / 2
@@ -104,7 +107,7 @@ class Method(nn.Module):
         return gfq.boundary(composer.query(reference, batch.text[texts]), composer.target(target))
 
     def draw(self, batch: Batch, samples: int) -> Tensor:
-        """Three rows of the batch for each sample: [3, samples]."""
+        """Draw three rows of the batch for each sample: [3, samples]."""
         return to_device(torch.randint(len(batch), (3, samples), generator=self.generator), batch.ids.device)
 
     def random_images(self, batch: Batch, references: Tensor, targets: Tensor) -> tuple[Any, Tensor]:
@@ -116,15 +119,16 @@ class Method(nn.Module):
         return None if batch.reference is None else reference, target
 
     def typical_reference(self) -> Tensor:
-        """Features that stand for no image in particular: the mean of a batch's references."""
+        """Return features that stand for no image in particular: the mean of a batch's references."""
         return self.data.batch(torch.arange(min(len(self.data), self.config.batch_size))).reference.mean(0)
 
     def embed_all(self, composer: Composer) -> tuple[Tensor, Tensor]:
-        """Fc [N, D] and Ft [N, (T,) D] of the whole training set."""
-        features, triplets = self.data.features, self.data.triplets
+        """Return Fc [N, D] and Ft [N, (T,) D] of the whole training set."""
+        features = self.data.features
+        triplets = self.data.triplets
         return embed_queries(composer, features, triplets), embed_images(composer, features.images, triplets[:, 2])
 
     def random_batches(self) -> tuple[Tensor, ...]:
-        """Every triplet once, in batches of about the training size."""
+        """Shuffle the rows into batches of about the training size, and leave none out."""
         order = torch.randperm(len(self.data), generator=self.generator).to(self.data.features.device)
         return order.tensor_split(max(1, len(order) // self.config.batch_size))

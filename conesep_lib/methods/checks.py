@@ -34,7 +34,8 @@ def check_rows(what: str, values: Any, count: int) -> None:
 
 def check_all_optimised(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
     known = {weights for group in optimizer.param_groups for weights in group["params"]}
-    if late := [name for name, weights in model.named_parameters() if weights.requires_grad and weights not in known]:
+    late = [name for name, weights in model.named_parameters() if weights.requires_grad and weights not in known]
+    if late:
         raise ConeSepError(
             f"The parameter {late[0]} appeared after the optimiser was built, so it would never be trained. Create it "
             "in __init__, and later change only its values. If it should not learn, call requires_grad_(False) on it."

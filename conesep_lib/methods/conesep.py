@@ -37,7 +37,7 @@ class ConeSep(Method):
         return self.loss.terms(query, target, negative, self.warming_up, select, self.plan, batch.also_right)
 
     def select(self, composer: Composer, batch: Batch, matching: Tensor) -> Tensor:
-        """GFQ: from S_ii [B] to which rows are clean [B]."""
+        """Apply GFQ to S_ii [B], and say which rows are clean [B]."""
         boundary = self.boundary(composer, batch, self.config.boundary_samples)
         return self.split(gfq.fidelity(matching, boundary))
 
@@ -45,7 +45,7 @@ class ConeSep(Method):
         return gfq.partition(fidelity, self.config.omega, self.config.partition, self.generator)
 
     def plan(self, joint: Tensor, clean: Tensor) -> Tensor:
-        """BTU: from Z [B, 2B] and the clean rows [B] to P [B, 2B]."""
+        """Solve BTU's transport for Z [B, 2B] and the clean rows [B], and return P [B, 2B]."""
         return self.loss.plan(joint, clean)
 
     def judge(self, composer: Composer) -> Verdict:
@@ -56,7 +56,8 @@ class ConeSep(Method):
         return replace(verdict, trust=verdict.fidelity, clean=clean)
 
     def concerns(self, verdict: Verdict) -> list[str]:
-        if (tied := float(verdict.fidelity.eq(0).float().mean())) < BLIND:
+        tied = float(verdict.fidelity.eq(0).float().mean())
+        if tied < BLIND:
             return []
         return [
             f"GFQ is blind: the model fits {tied:.0%} of its training rows no better than random ones, so their "

@@ -111,7 +111,8 @@ class RunFolder:
         if not next(place for place in (self.path, *self.path.parents) if place.exists()).is_dir():
             raise ConeSepError(f"run_dir: {self.path} is a file, or lies under one. Name a folder.")
         if not self.has("run.json"):
-            if foreign := list(filter(self.has, FILES)):
+            foreign = [name for name in FILES if self.has(name)]
+            if foreign:
                 raise ConeSepError(
                     f"run_dir: {self.path} holds a {foreign[0]} that no run describes. Choose another run_dir."
                 )
@@ -120,7 +121,8 @@ class RunFolder:
             return
         chosen = chosen_settings(config) + self.manifest().get("chosen", [])
         changed = differences(self.settings(), config.with_files_read(), allow_copies)
-        if conflicts := [text for name, text in changed.items() if name in chosen]:
+        conflicts = [text for name, text in changed.items() if name in chosen]
+        if conflicts:
             raise ConeSepError(
                 f"run_dir: {self.path} holds a run with other settings ({'; '.join(conflicts)}). "
                 "Choose another run_dir, or leave it empty to get a new folder."
@@ -173,12 +175,13 @@ class RunFolder:
         write_json(self.path / "run.json", manifest | model)
 
     def _why_start_afresh(self, config: Config, fingerprint: dict[str, str]) -> str:
-        """Return an empty string if the stored run is certainly the one that is asked for."""
+        """Say why the stored run cannot serve, or return "" if it is certainly the one that is asked for."""
         stored = self.manifest()["fingerprint"]
         changed = [part for part in fingerprint if stored.get(part) != fingerprint[part]]
         if {"data", "backbone"} & set(changed):
             self.check_available(config, allow_copies=False)  # what looked like a copy was none
-        if defaults := differences(self.settings(), config, allow_copies=True):
+        defaults = differences(self.settings(), config, allow_copies=True)
+        if defaults:
             return f"It had other defaults ({'; '.join(defaults.values())})"
         if has_objects(config) and (self.finished or "code" in changed):
             return "Code that is passed as an object may have changed"
