@@ -120,7 +120,8 @@ class ConeSepRelease(PixelNoiseBoundary):
     """ConeSep with the choices of the authors' release, where docs/paper.md shows it to differ from the paper.
 
     Our features are cached, so two choices are out of reach: no negating phrase precedes Fneg's text, and the
-    noise images come from a pool.
+    noise images come from a pool. The settings zeta, epsilon, sampler, boundary_samples, partition and balance do not
+    affect it.
     """
 
     tasks = ("triplets",)

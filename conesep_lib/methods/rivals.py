@@ -37,6 +37,7 @@ class SPRC(Method):
 
     The composer already turns the reference into a prompt for the text. SPRC adds one learned prompt for all
     references: the text must find the target from that alone, and each reference's own prompt is drawn towards it.
+    We have no Q-Former to write that prompt, so the composer's vector for the reference stands in for it.
     """
 
     tasks = ("triplets",)
@@ -124,7 +125,7 @@ def loyalty(probability: Tensor) -> Tensor:
 
 
 class Intent(Method):
-    """INTENT (AAAI 2026), without its intervention on pixels."""
+    """INTENT (AAAI 2026), without its intervention on pixels, because our features are cached."""
 
     tasks = ("triplets",)
     loyalty_weight = 0.5
@@ -187,7 +188,11 @@ def outliers(values: Tensor) -> Tensor:
 
 
 class Habit(Method):
-    """HABIT (AAAI 2026): weights from mutual information, held steady across epochs."""
+    """HABIT (AAAI 2026): weights from mutual information, held steady across epochs.
+
+    We compare a triplet with itself in the last epoch. The authors' code compares positions in a batch, which would
+    not work with our reshuffled batches.
+    """
 
     tasks = ("triplets",)
     margin_weight = 0.1
