@@ -37,7 +37,7 @@ slides: $(READY)  ## the tour, from its saved outputs, as slides in build/slides
 
 assignment: $(READY)  ## the student's copy and the autograder, in build/assignment/
 	mkdir -p build/assignment/source
-	cp notebooks/assignment/own_work.py build/assignment/source/
+	cp notebooks/assignment/marking.py build/assignment/source/
 	$(BIN)/jupytext --to ipynb --output build/assignment/source/assignment.ipynb notebooks/assignment/assignment.py
 	$(BIN)/otter assign build/assignment/source/assignment.ipynb build/assignment
 

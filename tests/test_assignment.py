@@ -27,16 +27,14 @@ WITHOUT_LOGS = """G, b = (-cost / epsilon).exp() * ~forbidden, torch.ones_like(v
         b = v / (G.T @ a)
     return a[:, None] * G * b
     log_G = """
-BORROWED = """from conesep_lib import gfq
-    return gfq.fidelity(matching, boundary)
-    squared = """
+SWAPPED_SHARES = "anchor_share * u, (1 - anchor_share) * u"
 
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("assignment")
     jupytext.write(jupytext.reads(SOURCE, "py:percent"), folder / "assignment.ipynb")
-    (folder / "own_work.py").write_bytes((FOLDER / "own_work.py").read_bytes())
+    (folder / "marking.py").write_bytes((FOLDER / "marking.py").read_bytes())
     assign.main(folder / "assignment.ipynb", folder, no_run_tests=True)  # the first test marks the solution
     return folder
 
@@ -60,36 +58,67 @@ def test_the_solution_gets_full_marks(built):
     assert {name: results.get_score(name) for name in results.test_files} == POINTS, results.summary()
 
 
-@pytest.mark.parametrize(
-    ("question", "right", "wrong"),
-    [
-        ("gfq", ".clamp(0, 1 / math.sqrt(2))", ".clamp(0, 1)"),  # not held at its peak
-        ("gfq", "fidelities >= omega", "fidelities > omega"),
-        ("gfq", "omega * fidelities.mean()", "fidelities.quantile(omega)"),  # a fixed share
-        ("gfq", "squared = ", BORROWED),
-        ("sinkhorn", "log_G = ", WITHOUT_LOGS),
-        ("soft_labels", "hard.roll(len(Z), dims=1)", "torch.zeros_like(hard)"),  # no route is forbidden
-        ("soft_labels", "(1 - anchor_share) * u, anchor_share * u", "u / 2, u / 2"),
-        ("btu_loss", "Y = soft_labels(Z.detach(), clean)\n", "Y = soft_labels(Z, clean).clamp_min(1e-30)\n"),
-        ("btu_loss", "(Y.xlogy(Y) - Y * ", "(-Y * "),  # a cross-entropy
-    ],
-    ids=lambda text: text.splitlines()[0][:30],
-)
-def test_a_plausible_wrong_answer_loses_its_question(question, right, wrong, built, monkeypatch):
+def marked(built, question, names):
     """With Otter's own runner on the autograder's test file, which spares starting a kernel for each answer."""
+    tests = ExceptionTestFile.from_string(zipfile.Path(autograder(built), f"tests/{question}.py").read_text())
+    tests.run(names)
+    failures = [result for result in tests.test_case_results if not result.passed]
+    assert all(re.search(r"\nNotYet: \S+( \S+){3}", result.message) for result in failures), "each gives a sentence"
+    return tests.score, [result.message.partition("NotYet: ")[2] for result in failures if not result.test_case.hidden]
+
+
+def answers(source):
+    """The notebook's names, with made-up scores in place of the experiment's training."""
+    names = functions(source) | {"run": lambda omega, seed: 30 + omega * (20 + 3 * seed)}
+    exec(re.search(r"^recalls = .*?(?=^print)", source, re.DOTALL | re.MULTILINE)[0], names)
+    return names
+
+
+@pytest.mark.parametrize(
+    ("question", "right", "wrong", "hint"),
+    [
+        ("gfq", ".clamp(0, 1 / math.sqrt(2))", ".clamp(min=0)", "clamp x from above"),
+        ("gfq", ".clamp(0, 1 / math.sqrt(2))", ".clamp(max=0.5**0.5)", "clamp x from below"),
+        ("gfq", "fidelities >= omega", "fidelities > omega", "compare with >="),
+        ("gfq", "omega * fidelities.mean()", "fidelities.quantile(omega * 1.5)", "omega times the mean"),
+        ("sinkhorn", "log_G = ", WITHOUT_LOGS, "work with logarithms"),
+        ("sinkhorn", "(-cost / epsilon).masked", "(cost / epsilon).masked", "sign of the cost"),
+        ("soft_labels", "(1 - anchor_share) * u, anchor_share * u", SWAPPED_SHARES, "swapped the two shares"),
+        ("soft_labels", "(1 - anchor_share) * u, anchor_share * u", "u / 2, u / 2", "ignore anchor_share"),
+        ("soft_labels", "hard.roll(len(Z), dims=1)", "torch.zeros_like(hard)", "is forbidden"),
+        ("btu_loss", ".sum() / len(Z)", ".mean()", 'reduction="mean"'),
+        ("btu_loss", "(Y.xlogy(Y) - Y * ", "(-Y * ", "cross-entropy"),
+        ("btu_loss", "Y = soft_labels(Z.detach(), clean)\n", "Y = soft_labels(Z, clean)\n", "flows through Y"),
+        ("experiment", "differences.std()", "differences.std(correction=0)", "population's deviation"),
+        ("experiment", "gap = differences", "gap = -differences", "wrong sign"),
+    ],
+    ids=lambda text: text.splitlines()[0][:24],
+)
+def test_a_slip_is_named_by_a_public_test_and_keeps_part_of_the_marks(question, right, wrong, hint, built, monkeypatch):
     monkeypatch.syspath_prepend(built / "student")
     assert SOURCE.count(right) == 1
-    scores = []
-    for source in (SOURCE, SOURCE.replace(right, wrong)):
-        tests = ExceptionTestFile.from_string(zipfile.Path(autograder(built), f"tests/{question}.py").read_text())
-        tests.run(functions(source))
-        scores.append(tests.score)
-    assert scores == [POINTS[question], 0]
-    assert "AssertionError" in tests.summary(), "the wrong answer must run, and be found wrong"
+    score, public_hints = marked(built, question, answers(SOURCE.replace(right, wrong)))
+    assert 0.4 * POINTS[question] <= score < POINTS[question]
+    assert hint in public_hints[0]
+
+
+@pytest.mark.parametrize("question", POINTS)
+def test_no_answer_earns_nothing(question, built, monkeypatch):
+    monkeypatch.syspath_prepend(built / "student")
+    blank = re.sub(r"(?s)# BEGIN SOLUTION\n    .*?# END SOLUTION", "...", SOURCE)
+    assert marked(built, question, functions(blank) | dict.fromkeys(["recalls", "gap", "margin"], ...))[0] == 0
+
+
+def test_a_borrowed_function_earns_nothing(built, monkeypatch):
+    monkeypatch.syspath_prepend(built / "student")
+    score, public_hints = marked(
+        built, "gfq", functions(SOURCE) | {"fidelity": gfq.fidelity, "partition": gfq.partition}
+    )
+    assert score == 0 and "calls conesep_lib" in public_hints[0]
 
 
 def test_the_students_copy_has_no_solution_and_no_hidden_test(built):
-    assert sorted(path.name for path in (built / "student").glob("*.*")) == ["assignment.ipynb", "own_work.py"]
+    assert sorted(path.name for path in (built / "student").glob("*.*")) == ["assignment.ipynb", "marking.py"]
     notebook = nbformat.read(built / "student" / "assignment.ipynb", 4)
     everything = "\n".join([*(cell.source for cell in notebook.cells), *notebook.metadata.otter.tests.values()])
     solutions = re.findall(r"    # BEGIN SOLUTION\n(.*?)    # END SOLUTION", SOURCE, re.DOTALL)

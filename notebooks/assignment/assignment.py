@@ -10,7 +10,7 @@
 # # ASSIGNMENT CONFIG
 # # This is the instructor's source, with solutions and hidden tests. `make assignment` builds the student's copy.
 # name: conesep
-# files: [own_work.py]
+# files: [marking.py]
 # requirements: [torch]
 # export_cell: false
 # tests:
@@ -26,10 +26,10 @@
 # Replace each `...` with your code, and keep the names and arguments of the functions. Use PyTorch alone: a function
 # that calls `conesep_lib` or the transport package POT earns nothing.
 #
-# After each question, `grader.check` runs a few public tests. We mark with hidden tests too, which check only what the
-# question states. Each of questions 1 to 5 earns its points only if all its tests pass. Later questions call your
-# earlier functions, so work in order. Keep `own_work.py` beside this notebook. Before you hand in the notebook, restart
-# the kernel, run every cell and save.
+# After each question, `grader.check` runs a few public tests, which say what is probably wrong. We mark with hidden
+# tests too, which check only what the question states. A question's tests share its points equally, so a nearly right
+# answer earns part of them. Later questions call your earlier functions, so work in order. Keep `marking.py` beside
+# this notebook. Before you hand in the notebook, restart the kernel, run every cell and save.
 
 # %%
 import math
@@ -44,13 +44,12 @@ torch.set_num_threads(1)  # these tensors are too small to gain from more
 # # BEGIN QUESTION
 # name: gfq
 # points: 20
-# all_or_nothing: true
 
 # %% [markdown]
 # ## 1. GFQ (20 points)
 #
-# `matching` holds the similarity $S_{ii}$ of each of $B$ queries to its given target, and `boundary` is the number
-# $\mathbb{B}$. Write `fidelity`, which returns the $B$ fidelities:
+# `matching` holds the similarity $S_{ii}$ of each of $n$ queries to its given target, and `boundary` is the number
+# $\mathbb{B}$. Write `fidelity`, which returns the $n$ fidelities:
 #
 # $$
 # x_i = \mathrm{clamp}\left(S_{ii} - \mathbb{B},\ 0,\ 1/\sqrt{2}\right), \qquad \mathcal{F}_i = x_i^2 \, (1 - x_i^2)
@@ -64,14 +63,14 @@ torch.set_num_threads(1)  # these tensors are too small to gain from more
 
 
 # %%
-def fidelity(matching, boundary):  # [B] and a number give [B]
+def fidelity(matching, boundary):  # [n] and a number give [n]
     # BEGIN SOLUTION
     squared = (matching - boundary).clamp(0, 1 / math.sqrt(2)) ** 2
     return squared * (1 - squared)
     # END SOLUTION
 
 
-def partition(fidelities, omega):  # [B] and a number give [B], true where clean
+def partition(fidelities, omega):  # [n] and a number give [n], true where clean
     # BEGIN SOLUTION
     return fidelities >= omega * fidelities.mean()
     # END SOLUTION
@@ -85,36 +84,59 @@ def partition(fidelities, omega):  # [B] and a number give [B], true where clean
 
 
 # %%
-def test_gfq_example(torch, fidelity, partition):
-    torch.testing.assert_close(fidelity(torch.tensor([0.6, 0.1, 0.3]), 0.1), torch.tensor([0.1875, 0.0, 0.0384]))
-    clean = partition(torch.tensor([0.2, 0.02, 0.1, 0.0]), 0.5)
-    torch.testing.assert_close(clean, torch.tensor([True, False, True, False]))
+def test_fidelity_example(torch, fidelity):
+    from marking import call, compare
+
+    answer = call(fidelity, torch.tensor([0.6, 0.3, -0.2]), 0.1)
+    slips = {"Below the boundary the fidelity is 0, so clamp x from below.": [0.1875, 0.0384, 0.0819]}
+    hint = "Subtract the boundary, clamp, and then apply the formula."
+    compare(answer, [0.1875, 0.0384, 0], hint, slips)
 
 
 # %%
-def test_gfq_is_own_work(torch, fidelity, partition):
-    from own_work import assert_own_work
+def test_fidelity_is_held_at_its_peak(torch, fidelity):
+    from marking import call, compare
 
-    assert_own_work(fidelity, torch.tensor([0.6, 0.1]), 0.1)
-    assert_own_work(partition, torch.tensor([0.2, 0.1]), 0.5)
+    hint = "A very close match must get the peak fidelity. You probably do not clamp x from above at 1/sqrt(2)."
+    compare(call(fidelity, torch.tensor([0.8, 1.0]), 0.0), [0.25, 0.25], hint)
+
+
+# %%
+def test_partition_example(torch, partition):
+    from marking import call, compare, require
+
+    answer = call(partition, torch.tensor([11, 2, 0, 3, 4]) / 64, 0.5)
+    require(answer.dtype == torch.bool, "Return a Boolean tensor.")
+    slips = {"A fidelity that equals the threshold is clean, so compare with >=.": [1, 0, 0, 1, 1]}
+    hint = "The threshold is omega times the mean of the fidelities, and true means clean."
+    compare(answer, [1, 1, 0, 1, 1], hint, slips)
 
 
 # %%
 # HIDDEN
-def test_fidelity_is_held_at_both_ends(torch, fidelity):
+def test_fidelity_at_any_boundary(torch, fidelity):
+    from marking import call, compare
+
     matching = torch.linspace(-1, 1, 41)
     for boundary in (-0.3, 0.0, 0.4):
         above = [min(max(value - boundary, 0), 0.5**0.5) for value in matching.tolist()]
-        torch.testing.assert_close(fidelity(matching.clone(), boundary), torch.tensor([x**2 - x**4 for x in above]))
+        hint = (
+            f"With the boundary at {boundary}, some fidelities are wrong. Subtract it first, then clamp at both ends."
+        )
+        compare(call(fidelity, matching.clone(), boundary), [x**2 - x**4 for x in above], hint, tolerance=1e-5)
 
 
 # %%
 # HIDDEN
 def test_partition_at_any_threshold(torch, partition):
+    from marking import call, compare
+
     fidelities = torch.tensor([1, 0, 8, 2, 0, 1, 4, 0]) / 32  # their mean is exactly 2/32
     for omega, kept in ((0, range(8)), (0.5, [0, 2, 3, 5, 6]), (0.75, [2, 3, 6]), (1, [2, 3, 6])):
-        assert partition(fidelities.clone(), omega).tolist() == [row in kept for row in range(8)]
-    assert partition(torch.zeros(5), 0.5).tolist() == [True] * 5
+        hint = f"At omega = {omega}, keep exactly the fidelities that are at least omega times their mean."
+        compare(call(partition, fidelities.clone(), omega), [row in kept for row in range(8)], hint)
+    hint = "If every fidelity is 0, every triplet is clean."
+    compare(call(partition, torch.zeros(5), 0.5), [True] * 5, hint)
 
 
 # %% [raw]
@@ -127,7 +149,6 @@ def test_partition_at_any_threshold(torch, partition):
 # # BEGIN QUESTION
 # name: sinkhorn
 # points: 30
-# all_or_nothing: true
 
 # %% [markdown]
 # ## 2. Sinkhorn's algorithm (30 points)
@@ -168,37 +189,71 @@ def sinkhorn(cost, forbidden, u, v, epsilon, iterations):  # [n, m], [n, m], [n]
 
 # %%
 def test_sinkhorn_example(torch, sinkhorn):
+    from marking import call, compare
+
     forbidden = torch.tensor([[False, True], [False, False]])  # so only one plan has the right sums
     u, v = torch.tensor([0.25, 0.75]), torch.tensor([0.5, 0.5])
-    plan = sinkhorn(torch.tensor([[0.1, 0.2], [0.4, 0.3]]), forbidden, u, v, 0.5, 100)
-    torch.testing.assert_close(plan, torch.tensor([[0.25, 0.0], [0.25, 0.5]]))
+    plan = call(sinkhorn, torch.tensor([[0.1, 0.2], [0.4, 0.3]]), forbidden, u, v, 0.5, 100)
+    hint = "The rows must sum to u and the columns to v, with 0 on the forbidden route. Check each sum's dimension."
+    compare(plan, [[0.25, 0], [0.25, 0.5]], hint)
 
 
 # %%
-def test_sinkhorn_is_own_work(torch, sinkhorn):
-    from own_work import assert_own_work
+def test_sinkhorn_at_a_tiny_epsilon(torch, sinkhorn):
+    from marking import call, compare, require
 
-    half = torch.tensor([0.5, 0.5])
-    assert_own_work(sinkhorn, torch.eye(2), torch.zeros(2, 2, dtype=torch.bool), half, half, 0.5, 5)
+    cost, half = torch.tensor([[0.5, 0.9], [0.9, 0.5]]), torch.tensor([0.5, 0.5])
+    plan = call(sinkhorn, cost, torch.zeros(2, 2, dtype=torch.bool), half, half, 0.002, 10)
+    hint = "At epsilon = 0.002 your plan is empty or not finite. G probably underflows, so work with logarithms throughout."
+    require(plan.isfinite().all() and plan.any(), hint)
+    hint = "At a tiny epsilon, the mass must take the cheapest routes. Check the sign of the cost."
+    compare(plan, [[0.5, 0], [0, 0.5]], hint)
 
 
 # %%
 # HIDDEN
-def test_sinkhorn_against_float64(torch, sinkhorn):
+def test_sinkhorn_leaves_its_arguments_and_the_forbidden_routes_alone(torch, sinkhorn):
+    from marking import call, compare, require
+
+    arguments = [torch.ones(3, 4), torch.eye(3, 4, dtype=torch.bool), torch.ones(3) / 3, torch.ones(4) / 4]
+    given = [each.clone() for each in arguments]
+    plan = call(sinkhorn, *given, 0.5, 20)
+    hint = "Your function changes a tensor that it is given. Look for an operation that works in place."
+    require(all(map(torch.equal, given, arguments)), hint)
+    hint = "The plan must be above 0 on every allowed route, and exactly 0 on the forbidden ones, where log G is -inf."
+    compare(plan == 0, arguments[1], hint)
+
+
+# %%
+# HIDDEN
+def test_sinkhorn_against_float64_at_three_iterations(torch, sinkhorn):
+    from marking import call, compare
+
     generator = torch.Generator().manual_seed(0)
-    cost = 0.4 + 0.6 * torch.rand(5, 8, generator=generator)
-    forbidden = torch.eye(5, 8, dtype=torch.bool)
+    cost, forbidden = 0.4 + 0.6 * torch.rand(5, 8, generator=generator), torch.eye(5, 8, dtype=torch.bool)
     u, v = (torch.randn(size, generator=generator).softmax(0) for size in (5, 8))
-    for epsilon, iterations in ((0.5, 50), (0.05, 3), (0.002, 50)):
-        G, b = (-cost.double() / epsilon).exp() * ~forbidden, torch.ones(8).double()
-        for _ in range(iterations):
-            a = u / (G @ b)
-            b = v / (G.T @ a)
-        given = [each.clone() for each in (cost, forbidden, u, v)]
-        plan = sinkhorn(*given, epsilon, iterations)
-        torch.testing.assert_close(plan.double(), a[:, None] * G * b, rtol=0, atol=1e-3)
-        assert plan[forbidden].eq(0).all(), "a forbidden route carries mass"
-        assert all(map(torch.equal, given, (cost, forbidden, u, v))), "an argument was changed"
+    G, b = (-cost.double() / 0.05).exp() * ~forbidden, torch.ones(8).double()
+    for _ in range(3):
+        a = u / (G @ b)
+        b = v / (G.T @ a)
+    hint = "After 3 iterations your plan differs from ours. Start from b = 1, and update a first and then b."
+    compare(call(sinkhorn, cost, forbidden, u, v, 0.05, 3), a[:, None] * G * b, hint)
+
+
+# %%
+# HIDDEN
+def test_sinkhorn_against_float64_at_a_tiny_epsilon(torch, sinkhorn):
+    from marking import call, compare
+
+    generator = torch.Generator().manual_seed(0)
+    cost, forbidden = 0.4 + 0.6 * torch.rand(5, 8, generator=generator), torch.eye(5, 8, dtype=torch.bool)
+    u, v = (torch.randn(size, generator=generator).softmax(0) for size in (5, 8))
+    G, b = (-cost.double() / 0.002).exp() * ~forbidden, torch.ones(8).double()
+    for _ in range(50):
+        a = u / (G @ b)
+        b = v / (G.T @ a)
+    hint = "At epsilon = 0.002 your plan differs from ours. Stay with logarithms until the very last step."
+    compare(call(sinkhorn, cost, forbidden, u, v, 0.002, 50), a[:, None] * G * b, hint)
 
 
 # %% [raw]
@@ -211,27 +266,26 @@ def test_sinkhorn_against_float64(torch, sinkhorn):
 # # BEGIN QUESTION
 # name: soft_labels
 # points: 20
-# all_or_nothing: true
 
 # %% [markdown]
 # ## 3. BTU's soft labels (20 points)
 #
-# Row $i$ of `Z` holds query $i$'s similarities to the $B$ targets, and then to the $B$ anchors. Return the soft labels
+# Row $i$ of `Z` holds query $i$'s similarities to the $n$ targets, and then to the $n$ anchors. Return the soft labels
 # $Y$, in these steps.
 #
-# 1. The hard label $L$ has one 1 in each row: at the query's own target if the triplet is clean, and at its own anchor
-#    if the triplet is noisy. The other of those two routes is forbidden.
-# 2. Each query holds a mass of $1/B$. The anchors together receive `anchor_share` of all the mass, and the targets
+# 1. The hard label $Y^{\text{hard}}$ has one 1 in each row: at the query's own target if the triplet is clean, and
+#    at its own anchor if the triplet is noisy. The other of those two routes is forbidden.
+# 2. Each query holds a mass of $1/n$. The anchors together receive `anchor_share` of all the mass, and the targets
 #    receive the rest, in equal parts within each group. The paper's share is 0.5.
 # 3. Find the plan $P$ for the cost $1 - Z$, with 20 iterations of your `sinkhorn`.
-# 4. Scale each row of $P$ to sum to 1, which gives $\bar P$. Then $Y = \gamma \bar P + (1 - \gamma) L$.
+# 4. Scale each row of $P$ to sum to 1, which gives $\bar P$. Then $Y = \gamma \bar P + (1 - \gamma) \, Y^{\text{hard}}$.
 
 # %% [raw]
 # # BEGIN SOLUTION
 
 
 # %%
-def soft_labels(Z, clean, gamma=0.7, epsilon=0.05, anchor_share=0.5):  # [B, 2B] and [B] give [B, 2B]
+def soft_labels(Z, clean, gamma=0.7, epsilon=0.05, anchor_share=0.5):  # [n, 2n] and [n] give [n, 2n]
     # BEGIN SOLUTION
     hard = torch.cat([clean.diag(), (~clean).diag()], dim=1)
     u = Z.new_full([len(Z)], 1 / len(Z))
@@ -249,36 +303,80 @@ def soft_labels(Z, clean, gamma=0.7, epsilon=0.05, anchor_share=0.5):  # [B, 2B]
 
 
 # %%
-def test_soft_labels_example(torch, soft_labels):
-    labels = soft_labels(torch.zeros(2, 4), torch.tensor([True, False]), 0.0)  # at gamma = 0, only L is left
-    torch.testing.assert_close(labels, torch.tensor([[1.0, 0, 0, 0], [0, 0, 0, 1]]))
-    labels = soft_labels(torch.zeros(2, 4), torch.tensor([True, False]))
-    torch.testing.assert_close(labels.sum(dim=1), torch.ones(2), msg="Each row must sum to 1.")
+def test_hard_labels_example(torch, soft_labels):
+    from marking import call, compare
+
+    labels = call(soft_labels, torch.zeros(2, 4), torch.tensor([True, False]), 0.0)
+    slips = {"A clean query belongs at its target, and a noisy one at its anchor.": [[0, 0, 1, 0], [0, 1, 0, 0]]}
+    hint = "At gamma = 0 only the hard label is left. Gamma is the share of the plan, not of the hard label."
+    compare(labels, [[1, 0, 0, 0], [0, 0, 0, 1]], hint, slips)
 
 
 # %%
-def test_soft_labels_is_own_work(torch, soft_labels):
-    from own_work import assert_own_work
+def test_soft_labels_example(torch, soft_labels):
+    from marking import call, compare
 
-    assert_own_work(soft_labels, torch.zeros(2, 4), torch.tensor([True, False]))
+    Z = torch.tensor([[0.8, 0.3, 0.0, 0.1], [0.5, 0.2, 0.1, 0.0]])
+    labels = call(soft_labels, Z, torch.tensor([True, False]), 0.7, 0.5)
+    hint = "Each row must sum to 1, so scale the rows of the plan before you mix it with the hard labels."
+    compare(labels.sum(dim=-1), [1, 1], hint)
+    hint = "A clean query's own anchor is forbidden, and so is a noisy query's own target."
+    compare(labels[[0, 1], [2, 1]], [0, 0], hint)
+    hint = "Check that the cost is 1 - Z, and that you use the given gamma and epsilon."
+    compare(labels, [[0.4924, 0.35, 0.0, 0.1576], [0.1576, 0.0, 0.35, 0.4924]], hint)
+
+
+# %%
+def test_the_anchors_get_their_share(torch, soft_labels):
+    from marking import call, compare
+
+    labels = call(soft_labels, torch.zeros(4, 8), torch.tensor([True, True, False, False]), 1.0, 0.5, 0.2)
+    slips = {
+        "You have probably swapped the two shares: the targets' columns come first, and get 1 - anchor_share.": 0.8,
+        "You probably give every column the same mass, and ignore anchor_share.": 0.5,
+    }
+    hint = "At gamma = 1, the anchors together must get anchor_share of all the weight."
+    compare(labels[..., 4:].sum() / 4, 0.2, hint, slips)
 
 
 # %%
 # HIDDEN
-def test_soft_labels_against_float64(torch, soft_labels):
+def test_soft_labels_against_float64_at_the_defaults(torch, soft_labels):
+    from marking import call, compare
+
     Z = 2 * torch.rand(5, 10, generator=torch.Generator().manual_seed(0)) - 1
     clean = torch.tensor([True, False, False, True, True])
-    for gamma, epsilon, share in ((0.7, 0.05, 0.5), (0.4, 0.2, 0.2)):
-        G, hard, b = ((Z.double() - 1) / epsilon).exp(), torch.zeros(5, 10), torch.ones(10).double()
-        for row in range(5):
-            wanted, banned = (row, 5 + row) if clean[row] else (5 + row, row)
-            hard[row, wanted], G[row, banned] = 1, 0
-        for _ in range(20):
-            a = 0.2 / (G @ b)
-            b = torch.tensor([(1 - share) / 5] * 5 + [share / 5] * 5) / (G.T @ a)
-        expected = gamma * G * b / (G @ b)[:, None] + (1 - gamma) * hard
-        labels = soft_labels(Z.clone(), clean.clone(), gamma, epsilon, share)
-        torch.testing.assert_close(labels.double(), expected, rtol=0, atol=1e-4)
+    gamma, epsilon, share = 0.7, 0.05, 0.5
+    G, hard, b = ((Z.double() - 1) / epsilon).exp(), torch.zeros(5, 10), torch.ones(10).double()
+    for row in range(5):
+        wanted, banned = (row, 5 + row) if clean[row] else (5 + row, row)
+        hard[row, wanted], G[row, banned] = 1, 0
+    for _ in range(20):
+        a = 0.2 / (G @ b)
+        b = torch.tensor([(1 - share) / 5] * 5 + [share / 5] * 5) / (G.T @ a)
+    expected = gamma * G * b / (G @ b)[:, None] + (1 - gamma) * hard
+    hint = "At the default settings your labels differ from ours. Check the cost, the routes and the 20 iterations."
+    compare(call(soft_labels, Z, clean), expected, hint, tolerance=1e-4)
+
+
+# %%
+# HIDDEN
+def test_soft_labels_against_float64_at_other_settings(torch, soft_labels):
+    from marking import call, compare
+
+    Z = 2 * torch.rand(5, 10, generator=torch.Generator().manual_seed(0)) - 1
+    clean = torch.tensor([True, False, False, True, True])
+    gamma, epsilon, share = 0.4, 0.2, 0.2
+    G, hard, b = ((Z.double() - 1) / epsilon).exp(), torch.zeros(5, 10), torch.ones(10).double()
+    for row in range(5):
+        wanted, banned = (row, 5 + row) if clean[row] else (5 + row, row)
+        hard[row, wanted], G[row, banned] = 1, 0
+    for _ in range(20):
+        a = 0.2 / (G @ b)
+        b = torch.tensor([(1 - share) / 5] * 5 + [share / 5] * 5) / (G.T @ a)
+    expected = gamma * G * b / (G @ b)[:, None] + (1 - gamma) * hard
+    hint = "At other settings your labels differ from ours. Check how you use gamma, epsilon and anchor_share."
+    compare(call(soft_labels, Z, clean, gamma, epsilon, share), expected, hint, tolerance=1e-4)
 
 
 # %% [raw]
@@ -291,7 +389,6 @@ def test_soft_labels_against_float64(torch, soft_labels):
 # # BEGIN QUESTION
 # name: btu_loss
 # points: 10
-# all_or_nothing: true
 
 # %% [markdown]
 # ## 4. The BTU loss (10 points)
@@ -302,7 +399,7 @@ def test_soft_labels_against_float64(torch, soft_labels):
 #
 # $$
 # Z = \left[\, F_c F_t^\top \;\middle|\; F_c F_{neg}^\top \,\right], \qquad
-# L_{\text{ul}} = \frac{1}{B} \sum_{i, j} Y_{ij} \left( \log Y_{ij} - \log \mathrm{softmax}(Z_i / \tau)_j \right)
+# L_{\text{ul}} = \frac{1}{n} \sum_{i, j} Y_{ij} \left( \log Y_{ij} - \log \mathrm{softmax}(Z_i / \tau)_j \right)
 # $$
 
 # %% [raw]
@@ -310,7 +407,7 @@ def test_soft_labels_against_float64(torch, soft_labels):
 
 
 # %%
-def btu_loss(Fc, Ft, Fneg, clean, tau=0.07):  # three of [B, D], and [B]
+def btu_loss(Fc, Ft, Fneg, clean, tau=0.07):  # three of [n, D], and [n]
     # BEGIN SOLUTION
     Z = Fc @ torch.cat([Ft, Fneg]).T
     Y = soft_labels(Z.detach(), clean)
@@ -326,35 +423,75 @@ def btu_loss(Fc, Ft, Fneg, clean, tau=0.07):  # three of [B, D], and [B]
 
 
 # %%
-def test_btu_loss_example(torch, btu_loss):
+def test_a_noisy_query_on_its_target_costs_more(torch, btu_loss):
+    from marking import call, require
+
     Fc, Fneg = torch.eye(4).chunk(2)  # each query equals its target, and is at a right angle to the anchors
-    trusting, doubting = (btu_loss(Fc, Fc, Fneg, torch.tensor([flag, flag])) for flag in (True, False))
-    assert trusting.shape == () and trusting.isfinite(), "Return one finite number, as a tensor."
-    assert 0 < trusting < doubting, "A noisy query that lies on its target must cost more than a clean one."
+    trusting, doubting = (call(btu_loss, Fc, Fc, Fneg, torch.tensor([flag, flag])) for flag in (True, False))
+    hint = "Return one finite number. A NaN probably comes from 0 log 0, which torch.xlogy counts as 0."
+    require(trusting.shape == () and trusting.isfinite(), hint)
+    hint = "The loss must be positive, and larger for a noisy query that lies on its target than for a clean one."
+    require(0 < trusting < doubting, hint)
 
 
 # %%
-def test_btu_loss_is_own_work(torch, btu_loss):
-    from own_work import assert_own_work
+def test_btu_loss_example(torch, btu_loss):
+    from marking import call, compare
 
-    assert_own_work(btu_loss, *torch.eye(6).chunk(3), torch.tensor([True, False]))
+    Ft, Fneg = torch.tensor([[[0.8, 0.6], [0.6, 0.8]], [[0.0, 1.0], [0.6, -0.8]]])
+    loss, expected = call(btu_loss, torch.eye(2), Ft, Fneg, torch.tensor([True, False]), 0.5), 0.5596
+    slips = {
+        'You probably average over all entries, as reduction="mean" does. Divide the sum by n alone.': expected / 4,
+        "You probably do not divide the sum by the number of queries.": expected * 2,
+        "This is the cross-entropy. Add the term Y log Y.": 1.6566,
+    }
+    hint = "Check that Z has the targets first, and that you divide it by the given tau before the softmax."
+    compare(loss, expected, hint, slips)
+
+
+# %%
+def test_no_gradient_flows_through_the_labels(torch, btu_loss):
+    from marking import call, compare, require
+
+    Fc = torch.eye(2, requires_grad=True)
+    Ft, Fneg = torch.tensor([[[0.8, 0.6], [0.6, 0.8]], [[0.0, 1.0], [0.6, -0.8]]])
+    loss = call(btu_loss, Fc, Ft, Fneg, torch.tensor([True, False]), 0.5)
+    require(loss.requires_grad, "Your loss has no gradient. Detach Z for the labels only.")
+    (gradient,) = torch.autograd.grad(loss.sum(), Fc)
+    hint = "The gradient points the wrong way. If your loss is right, a gradient probably flows through Y."
+    compare(gradient / gradient.norm(), [[-0.066, 0.2244], [-0.1616, 0.9587]], hint)
 
 
 # %%
 # HIDDEN
-def test_btu_loss_and_its_gradient(torch, btu_loss, soft_labels):
+def test_btu_loss_at_any_temperature(torch, btu_loss, soft_labels):
+    from marking import call, compare
+
+    vectors = torch.randn(3, 6, 8, generator=torch.Generator().manual_seed(0))
+    (Fc, Ft, Fneg), clean = vectors / vectors.norm(dim=2, keepdim=True), torch.arange(6) % 3 > 0
+    Z = torch.cat([Fc @ Ft.T, Fc @ Fneg.T], dim=1)
+    for tau in (0.07, 0.5):
+        loss = call(btu_loss, Fc, Ft, Fneg, clean, tau)
+        expected = torch.nn.functional.kl_div((Z / tau).log_softmax(1), soft_labels(Z, clean), reduction="batchmean")
+        hint = f"At tau = {tau} your loss differs from ours. Sum over all the entries, and divide by n alone."
+        compare(loss, expected, hint)
+
+
+# %%
+# HIDDEN
+def test_the_gradient_reaches_all_three_vectors(torch, btu_loss, soft_labels):
+    from marking import call, compare, require
+
     vectors = torch.randn(3, 6, 8, generator=torch.Generator().manual_seed(0))
     vectors = (vectors / vectors.norm(dim=2, keepdim=True)).requires_grad_()
-    (Fc, Ft, Fneg), clean = vectors, torch.tensor([True, False, False, True, True, True])
-    for tau in (0.07, 0.5):
-        Z = torch.cat([Fc @ Ft.T, Fc @ Fneg.T], dim=1)
-        Y = soft_labels(Z.detach(), clean).detach()
-        expected = torch.nn.functional.kl_div((Z / tau).log_softmax(1), Y, reduction="batchmean")
-        results = [
-            (loss, torch.autograd.grad(loss, vectors, retain_graph=True))
-            for loss in (btu_loss(Fc, Ft, Fneg, clean, tau), expected)
-        ]
-        torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+    (Fc, Ft, Fneg), clean = vectors, torch.arange(6) % 3 > 0
+    loss = call(btu_loss, Fc, Ft, Fneg, clean)
+    hint = "The gradient must reach the queries, the targets and the anchors through the softmax, and not through Y."
+    require(loss.requires_grad, hint)
+    Z = torch.cat([Fc @ Ft.T, Fc @ Fneg.T], dim=1)
+    ours = -(soft_labels(Z.detach(), clean) * (Z / 0.07).log_softmax(1)).sum()
+    gradient, expected = (torch.autograd.grad(each.sum(), vectors, retain_graph=True)[0] for each in (loss, ours))
+    compare(gradient / gradient.norm(), expected / expected.norm(), hint, tolerance=1e-4)
 
 
 # %% [raw]
@@ -407,7 +544,6 @@ def run(omega, seed):
 # # BEGIN QUESTION
 # name: experiment
 # points: 10
-# all_or_nothing: true
 
 # %% [markdown]
 # ## 5. Run the experiment (10 points)
@@ -417,7 +553,7 @@ def run(omega, seed):
 # Then compare $\omega = 0.5$ with $\omega = 0$. Two runs with the same seed share their data and their starting weights,
 # so take the difference seed by seed: R@1 at 0.5 minus R@1 at 0. Set `gap` to the mean of the three differences. Set
 # `margin` to the half-width of their 95% interval, $4.303 \, s / \sqrt{3}$, where $s$ is the sample standard deviation
-# of the differences (with $n - 1$ in its denominator).
+# of the differences (its sum of squares is divided by 2, not by 3).
 
 # %% [raw]
 # # BEGIN SOLUTION
@@ -437,20 +573,54 @@ print(recalls, gap, margin, sep="\n")
 
 
 # %%
-def test_experiment_has_every_run(recalls):
-    assert isinstance(recalls, dict) and sorted(recalls) == [0, 0.5, 1], "Give recalls one entry for each omega."
-    assert all(len(values) == 3 for values in recalls.values()), "Each entry needs three seeds."
+def test_experiment_has_every_run(run, recalls):
+    from marking import compare, require
+
+    hint = "Give recalls one entry for each omega, with one number for each of the three seeds."
+    require(isinstance(recalls, dict) and set(recalls) == {0, 0.5, 1}, hint)
+    require(all(len(values) == 3 for values in recalls.values()), hint)
+    hint = "recalls[0][0] must be run(0, 0). If you have changed a function since, run the experiment again."
+    compare(recalls[0][0], run(0, 0), hint, tolerance=0.01)
+
+
+# %%
+def test_gap(recalls, gap):
+    from statistics import mean
+
+    from marking import compare, require
+
+    require(... not in (recalls, gap), "Fill in recalls and gap.")
+    expected = mean(map(float, recalls[0.5])) - mean(map(float, recalls[0]))
+    slips = {"Your gap has the wrong sign. Take R@1 at 0.5 minus R@1 at 0.": -expected}
+    hint = "The gap is the mean of the three differences between omega = 0.5 and omega = 0."
+    compare(gap, expected, hint, slips, tolerance=0.05)
+
+
+# %%
+def test_margin(recalls, margin):
+    from statistics import stdev
+
+    from marking import compare, require
+
+    require(... not in (recalls, margin), "Fill in recalls and margin.")
+    expected = 2.4843 * stdev(float(first - second) for first, second in zip(recalls[0.5], recalls[0], strict=True))
+    slips = {
+        "You probably use the population's deviation, as NumPy does unless ddof=1.": expected * (2 / 3) ** 0.5,
+        "You probably do not divide by the square root of 3.": expected * 3**0.5,
+    }
+    hint = "Take the differences seed by seed, and then their sample standard deviation."
+    compare(margin, expected, hint, slips, tolerance=0.05)
 
 
 # %%
 # HIDDEN
-def test_experiment_reports_real_runs(run, recalls, gap, margin):
-    from statistics import mean, stdev
+def test_experiment_reports_real_runs(run, recalls):
+    from marking import compare, require
 
-    for omega, seed in ((0, 2), (0.5, 0), (1, 1)):
-        assert abs(recalls[omega][seed] - run(omega, seed)) < 0.01, "these are not the numbers that run gives"
-    paired = [float(first - second) for first, second in zip(recalls[0.5], recalls[0], strict=True)]
-    assert abs(gap - mean(paired)) < 0.05 and abs(margin - 4.303 * stdev(paired) / 3**0.5) < 0.05
+    require(isinstance(recalls, dict) and set(recalls) == {0, 0.5, 1}, "Give recalls one entry for each omega.")
+    for omega, seed in ((0.5, 2), (1, 1)):
+        hint = f"recalls[{omega}][{seed}] is not the number that run({omega}, {seed}) gives."
+        compare(recalls[omega][seed], run(omega, seed), hint, tolerance=0.01)
 
 
 # %% [raw]
