@@ -21,6 +21,7 @@ from conesep_lib.audit import (
     clues,
     compare,
     find_wrong,
+    folds,
     prepare_table,
     read_cleaned,
     write_audit,
@@ -207,3 +208,10 @@ def test_a_file_of_vectors_is_audited_in_its_own_order(tmp_path):
     assert audit_csv(tmp_path)[0] == ["row", "doubt", "problem"]
     with pytest.raises(ConeSepError, match="is no table. To rank the rows of vectors, use write_audit"):
         Review(experiment)
+
+
+def test_a_planted_copy_that_happens_to_be_right_is_not_kept():
+    images = torch.arange(200)
+    pairs = torch.stack([images, images % 2, images], dim=1)  # with two labels, half the random ones are right
+    copies, source, _ = folds._plant(pairs, images // 100, ("random text",), None, torch.Generator().manual_seed(0))
+    assert 70 < len(copies) < 130 and copies[:, 1].equal(1 - source % 2)

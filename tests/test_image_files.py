@@ -1,4 +1,5 @@
 import struct
+import sys
 import zlib
 from pathlib import Path
 from random import Random
@@ -113,6 +114,15 @@ def test_heic_is_read_without_changing_pillow(tmp_path):
     path.write_bytes(path.read_bytes()[:100])
     with pytest.raises(ConeSepError, match="truncated or damaged"):
         inspect_files({"phone": path}, "error")
+
+
+def test_heic_names_its_extra_and_no_other_file_needs_it(tmp_path, monkeypatch):
+    paths = {name: tmp_path / name for name in ("phone.heic", "page.jpg")}
+    pillow_heif.from_pillow(Image.new("RGB", (64, 32), RED)).save(paths["phone.heic"])
+    paths["page.jpg"].write_text("<html>404 Not Found</html>")
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(ConeSepError, match=r'phone.heic \(HEIC needs the extra "heic".*page.jpg \(not an image'):
+        inspect_files(paths, "error")
 
 
 def halves(mode, left, right):

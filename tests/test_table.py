@@ -21,6 +21,7 @@ from PIL import Image
 from conesep_lib import ConeSepError, Config, train
 from conesep_lib.audit import Review, audit, prepare_table, write_audit, write_cleaned
 from conesep_lib.datasets import formats, load_dataset
+from conesep_lib.datasets.corruption import held_out_rows
 
 ROWS = [
     ("img/a.png", "is red; très chic", "img/b.png", "train"),
@@ -106,6 +107,7 @@ FORMS = {
     "clean.csv": CLEAN,
     "semicolons.csv": written([HEADER, *ROWS], ";"),
     "tabs.tsv": written([HEADER, *ROWS], "\t"),
+    "pipes.csv": written([HEADER, *ROWS], "| "),
     "tabs.txt": written([HEADER, *ROWS], "\t"),
     "spaces.csv": written([HEADER, *ROWS], ", "),
     "excel.csv": "\ufeff" + written([HEADER, *ROWS, ("",) * 4], ";", "\r\n"),
@@ -273,6 +275,14 @@ def test_copies_of_a_pair_fall_on_one_side(read, tmp_path):
     assert first.equal(second) and first.sum() == 9
 
 
+def test_a_repeated_row_is_never_both_tuned_on_and_trained_on(read, tmp_path):
+    shutil.copytree(tmp_path / "img", tmp_path / "again")
+    changes = [(a, b) for a in range(10) for b in range(a)]
+    rows = [(f"{at}/{a}.png", "x", f"{at}/{b}.png", "train") for at in ("img", "again") for a, b in changes]
+    first, second = held_out_rows(read(written([HEADER, *rows, ROWS[2]])), 0.2).chunk(2)
+    assert first.equal(second) and first.sum() == 9
+
+
 def test_json_values_become_text(read):
     first = {"reference": "img/a.png", "text": None, "target": "img/b.png", "tags": ["é"]}
     second = {"Target": "img/0.png", "Text": 12, "Reference": "img/a.png"}
@@ -283,8 +293,8 @@ def test_json_values_become_text(read):
 
 REFUSED = {
     "two names": ("reference,caption,instruction,target\na,b,c,d\n", "'caption' and 'instruction'.*-p columns"),
-    "no header": ("img/a.png,is red,img/b.png\n", "line 1: there is no column"),
-    "pipes": (PLAIN.replace(",", "|"), "line 1: .*commas, semicolons or tabs"),
+    "no header": ("img/a.png,is red,img/b.png\n", "line 1: .*has no header"),
+    "colons": (PLAIN.replace(",", ":"), "line 1: .*commas, semicolons, tabs or pipes"),
     "absent column": ("reference,change,target\na,b,c\n", "line 1: there is no column named text among"),
     "repeated column": ("reference,text,Text,target\na,b,c,d\n", "line 1: more than one column is named text"),
     "latin-1": (
@@ -306,7 +316,6 @@ REFUSED = {
     "no texts": (written([HEADER, *((r, " ", y, split) for r, _, y, split in ROWS)]), "every text .* 'text' is empty"),
     "long path": (CLEAN + f"{'x' * 30_000},x,img/a.png,val\n", r"^.{,200}x on line 7 .{,200}$"),
     "other split": (CLEAN.replace("val", "spare"), "line 4: split is 'spare'"),
-    "test and val": (CLEAN.replace("val", "test", 1), "line 6: split is 'val', and earlier rows are 'test'"),
     "no val": (CLEAN.replace("val", "train"), "no row to score on"),
     "no change": (written([HEADER, *((r, t, r, split) for r, t, _, split in ROWS)]), "no change to learn"),
     "one row": (PLAIN, "no row to train on"),
@@ -328,7 +337,7 @@ def test_a_doubtful_table_is_refused_with_its_cause(read, case):
     ("line", "message"),
     [
         ('{"reference": "a", "text": "b", "target": "c",}', "not valid JSON"),
-        ('{"reference": "a", "text": "\\ud83d", "target": "c"}', "not valid JSON"),
+        ('{"reference": "a", "text": "\\ud83d", "target": "c"}', "half of an escaped character"),
         ('"a"', "not a JSON object"),
         ('{"reference": "a", "target": "c"}', "no column named text"),
         ('{"reference": "a", "text": "b", "text": "d", "target": "c"}', "more than one column"),
@@ -370,7 +379,7 @@ REFUSED_FILES = {
     "merged.xlsx": (workbook(lambda sheet: sheet.merge_cells("A3:B3")), "line 3: the text is merged .* A3:B3"),
     "stray.xlsx": (workbook(XFD1048576="x"), "reaches to the cell XFD1048576"),
     "copy.xlsx": (with_copy("visible"), "several sheets"),
-    "latin.parquet": (parquet(text=lambda text: text.encode("cp1252")), "line 1: the text holds bytes that are not"),
+    "latin.parquet": (parquet(text=lambda text: text.encode("cp1252")), "line 1: the text holds .*bytes of no text"),
     "nul.parquet": (parquet(text=lambda text: text.encode("utf-16-le")[:4]), "line 1: the text holds a NUL"),
     "first_lacks.json": (json.dumps([{"reference": "a", "target": "b"}, *OBJECTS]), "line 1: this object lacks"),
     "last_lacks.json": (json.dumps([*OBJECTS, {"reference": "a", "target": "b"}]), "line 6: this object lacks"),

@@ -39,36 +39,28 @@ def write_keeping(path: Path, table: pd.DataFrame) -> None:
     with replacing(path) as scratch:
         write_csv(scratch, table, encoding="utf-8-sig")  # without the mark, Excel garbles accents
         if path.exists() and file_digest(path) != file_digest(scratch):
-            number = len(superseded(path)) + 1
+            number = len(list(path.parent.glob(f"superseded/{glob.escape(path.stem)}-????-*.csv"))) + 1
             kept = path.parent / "superseded" / f"{path.stem}-{number:04}-{file_digest(path)[:8]}.csv"
             kept.parent.mkdir(exist_ok=True)
             path.replace(kept)
             notice(f"The earlier {path.name} differs from this one, and is kept as {kept}.")
 
 
-def superseded(path: Path) -> list[Path]:
-    """List the earlier files that `write_keeping` kept, oldest first."""
-    return sorted(path.parent.glob(f"superseded/{glob.escape(path.stem)}-????-*.csv"))
-
-
 def read_by_triplet(path: Path, numbers: Sequence[str], count: int | None = None) -> pd.DataFrame:
     """Read a table with a row for each of `count` triplets and a number in each cell of `numbers`, and sort it."""
+    remedy = "Restore it, or train again with retrain."
     try:
         content = path.read_bytes()
         table = pd.read_csv(io.BytesIO(content)).dropna(how="all")
     except (OSError, ValueError) as error:
-        raise ConeSepError(f"Could not read {path}: {error}. Restore it, or train again with retrain.") from None
+        raise ConeSepError(f"Could not read {path}: {error}. {remedy}") from None
     for name in ("triplet", *numbers):
         if name not in table or pd.to_numeric(table[name], errors="coerce").isna().any():
-            raise ConeSepError(
-                f"{path} lacks a number in each cell of a column {name}. It must stay separated by commas, with its "
-                "header first. Restore it, or train again with retrain."
-            )
+            rule = "It must stay separated by commas, with its header first."
+            raise ConeSepError(f"{path} lacks a number in each cell of a column {name}. {rule} {remedy}")
     table = table.astype({"triplet": int}).sort_values("triplet")
     count = len(table) if count is None else count
     if not count or table["triplet"].tolist() != list(range(count)) or not content.endswith((b"\n", b"\r")):
-        raise ConeSepError(
-            f"{path} is cut short, or is another run's: it has {len(table):,} rows, and must have a whole line for "
-            f"each of {count:,} triplets. Restore it, or train again with retrain."
-        )
+        counts = f"it has {len(table):,} rows, and must have a whole line for each of {count:,} triplets"
+        raise ConeSepError(f"{path} is cut short, or is another run's: {counts}. {remedy}")
     return table.reset_index(drop=True)

@@ -74,7 +74,7 @@ class Comparison:
 def compare(experiment: Experiment, cleaned: Path | str, seeds: int = 3) -> Comparison:
     """Train on both tables, in memory. `experiment` holds the original, and gives the settings and held-out rows."""
     config = experiment.config
-    original = experiment.dataset
+    original = experiment.dataset.on_validation()  # a model is chosen here, so test rows stay out of it
     if type(seeds) is not int or seeds < 2:
         raise ConeSepError(f"seeds: {seeds!r} is not valid; a spread takes 2 or more.")
     if not isinstance(original, TableDataset) or config.sigma or config.holdout:

@@ -16,7 +16,7 @@ from conesep_lib.composers import Composer
 from conesep_lib.composers.features import Features, TrainingSet
 from conesep_lib.config import Config
 from conesep_lib.datasets.base import ABSENT, RowDataset, is_among
-from conesep_lib.datasets.table import TableDataset
+from conesep_lib.datasets.table import ROWS_PER_LABEL, TableDataset
 from conesep_lib.errors import ConeSepError
 from conesep_lib.evaluation import auroc
 from conesep_lib.experiment import Experiment, encode
@@ -28,7 +28,6 @@ MAX_FOLDS = 10
 MIN_PAIRS = 10  # different pairs of images; with fewer, some fold would be empty
 FEW_ROWS = 500
 PLANTED = 800  # copies for each mistake
-ROWS_PER_LABEL = 10  # pairs whose texts each have so many rows on average hold class labels
 EMPTY_PHRASES = (  # none is among those of realistic noise, on which the audit is marked
     *("something else", "another product", "no description", "not sure", "I want this instead", "a good choice"),
     *("more my taste", "it has changed", "they differ", "much alike", "as shown", "more beautiful", "none", "ok"),

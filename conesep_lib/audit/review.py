@@ -24,14 +24,13 @@ from conesep_lib._support.progress import notice
 from conesep_lib._support.storage import explaining_access, write_json
 from conesep_lib.audit.decisions import CONFLICT, SETTLED, TAKEN, Decision, History, State, cell_key, showed, usual_file
 from conesep_lib.audit.doubt import as_table
-from conesep_lib.audit.folds import ROWS_PER_LABEL
 from conesep_lib.audit.sheets import Cell, audit_sheets, read_cells
 from conesep_lib.datasets.assemble import check_text_length
 from conesep_lib.datasets.base import ABSENT
-from conesep_lib.datasets.files import ImageFiles, read_picture
+from conesep_lib.datasets.files import ImageFiles, locate, read_picture
 from conesep_lib.datasets.formats import fault
 from conesep_lib.datasets.sheet import our_column
-from conesep_lib.datasets.table import TableDataset, locate
+from conesep_lib.datasets.table import ROWS_PER_LABEL, TableDataset
 from conesep_lib.errors import ConeSepError
 from conesep_lib.experiment import Experiment
 from conesep_lib.runs.folder import RunFolder
@@ -45,8 +44,10 @@ def row_ids(dataset: TableDataset) -> list[str]:
     written = zip(*map(dataset.sheet.column, parts), strict=True)
     known = (dataset.images.digests, dataset.texts, dataset.images.digests)
     ids = []
-    for row, cells in zip(dataset.rows.tolist(), written, strict=True):
+    for row, cells, text in zip(dataset.rows.tolist(), written, dataset.written_texts, strict=True):
         content = [cell if at == ABSENT else each[at] for at, cell, each in zip(row, cells, known, strict=True)]
+        if text in dataset.spellings:
+            content[1] = text
         ids.append(f"r{digest(*content)[:15]}")  # with a letter first, or a spreadsheet would read some as numbers
     return ids
 
@@ -289,7 +290,7 @@ def write_cleaned(review: Review, path: Path | str) -> Path:
         cells = list(given)
         if decision.action == "exchange":
             cells[reference], cells[target] = cells[target], cells[reference]
-        cells[text] = decision.text or cells[text]
+        cells[text] = review.dataset.spellings.get(decision.text, decision.text) or cells[text]
         if decision.target:
             cells[target] = _new_target(review.dataset, line, decision, folder)
         for image in {reference, target}:

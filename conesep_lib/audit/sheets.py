@@ -1,6 +1,7 @@
 """Sheets, which are audit.csv and its copies: where a table's sheets lie, and what has been typed into them."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -41,17 +42,17 @@ def audit_sheets(table: Path) -> list[Path]:
 def read_cells(file: Path, required: bool) -> list[Cell]:
     """Read the column `decision`. An audit.csv of the first release has none, which is an error only if `required`."""
 
-    def places(header: list[str]) -> list[int | None]:
+    def places(header: Sequence[str]) -> list[int | None]:
         names = ["_".join(column.lower().split()) for column in header]
         return [our_column(names, name) for name in COLUMNS]
 
-    def fit(header: list[str]) -> int:
+    def fit(header: Sequence[str]) -> int:
         return sum(at is not None for at in places(header))
 
     if not file.is_file():
         raise ConeSepError(f"There is no file {file} to read decisions from.")
     try:
-        records = read_records(file, "utf-8", fit)
+        records = list(read_records(file, "utf-8", fit))
     except ConeSepError as error:
         problem = str(error).removeprefix("data_root: ").partition(" Pass its encoding")[0]  # those are the table's
         raise ConeSepError(f'{problem} A sheet of decisions must be saved as "CSV UTF-8" or .xlsx.') from None

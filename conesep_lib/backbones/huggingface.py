@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub.utils import disable_progress_bars
+from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 from PIL.Image import Image
 from torch import Tensor
 from torch.nn.functional import layer_norm, normalize
@@ -157,13 +157,16 @@ def errors_only() -> Iterator[None]:
     """Hide the warnings and progress bars of transformers and of the hub while a model loads, and no longer."""
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
-    hook = logging.set_tqdm_hook(lambda bar, arguments, options: bar(*arguments, **options | {"disable": True}))
+    had_bars = logging.is_progress_bar_enabled()
+    hub_had_bars = not are_progress_bars_disabled()
+    logging.disable_progress_bar()  # the hub's too
     try:
-        with disable_progress_bars():
-            yield
+        yield
     finally:
         logging.set_verbosity(verbosity)
-        logging.set_tqdm_hook(hook)
+        if had_bars:
+            logging.enable_progress_bar()
+        (enable_progress_bars if hub_had_bars else disable_progress_bars)()
 
 
 def pretrained_model(architecture: Any, source: str, config: Any) -> Any:

@@ -43,6 +43,10 @@ def joined(captions: Sequence[str]) -> str:
     return " and ".join(filter(None, (caption.strip().strip(".?, ") for caption in captions)))
 
 
+def images_of(rows: Sequence[Row]) -> list[str]:
+    return [image for row in rows for image in (row.reference, row.target, *row.subset) if image is not None]
+
+
 def assemble(
     config: DataSettings,
     train: Sequence[Row],
@@ -60,8 +64,7 @@ def assemble(
     rows = [*train, *(row for split in splits for row in split.rows)]
     for row in rows:
         check_text_length(row.text, f"The text of {name} that begins {row.text[:30]!r}")
-    used = [image for row in rows for image in (row.reference, row.target, *row.subset) if image is not None]
-    used += [image for split in splits for image in split.gallery]
+    used = images_of(rows) + [image for split in splits for image in split.gallery]
     unlisted = [image for image in used if image not in paths]
     if unlisted:
         raise ConeSepError(f"The annotations of {name} use {unlisted[0]!r}, which its image lists do not name.")
@@ -71,43 +74,33 @@ def assemble(
     image_index[None] = ABSENT
     text_index: dict[str, int] = {}
 
-    def usable(rows: Sequence[Row]) -> list[Row]:
-        return [row for row in rows if row.reference in image_index and row.target in image_index]
-
-    def triplets(rows: Sequence[Row], part: str) -> Tensor:
+    def indexed(rows: Sequence[Row], part: str) -> tuple[list[Row], Tensor]:
+        rows = [row for row in rows if row.reference in image_index and row.target in image_index]
         if not rows:
             raise ConeSepError(f"{name} has no usable {part}. Check data_root and its images.")
         for row in rows:
             text_index.setdefault(row.text, len(text_index))
-        return torch.tensor([(image_index[r.reference], text_index[r.text], image_index[r.target]) for r in rows])
+        return rows, torch.tensor([(image_index[r.reference], text_index[r.text], image_index[r.target]) for r in rows])
 
     def queries(split: Split) -> Queries:
-        rows = usable(split.rows)
-        indexed = triplets(rows, f"{split.name} queries".strip())
-        gallery = dict.fromkeys(image for image in split.gallery if image in image_index)
+        rows, triplets = indexed(split.rows, f"{split.name} queries".strip())
+        gallery = {image: image_index[image] for image in split.gallery if image in image_index}
         lost = [row.target for row in rows if row.target is not None and row.target not in gallery]
         if lost:
             raise ConeSepError(f"{len(lost)} targets of {name} are not in its gallery, such as {lost[0]!r}.")
-        subsets = [[image_index.get(image, ABSENT) for image in row.subset] for row in rows]
-        return Queries(
-            indexed,
-            torch.tensor([image_index[image] for image in gallery]),
-            torch.tensor(subsets) if subsets[0] else None,
-            split.name,
-            [row.id for row in rows],
-        )
+        members = [[image_index.get(image, ABSENT) for image in row.subset] for row in rows]
+        subsets = torch.tensor(members) if members[0] else None
+        return Queries(triplets, torch.tensor(list(gallery.values())), subsets, split.name, [row.id for row in rows])
 
-    indexed_train = triplets(usable(train), "training triplets")
+    _, indexed_train = indexed(train, "training triplets")
     indexed_evaluation = [queries(split) for split in evaluation]
     indexed_test = queries(test) if test else None
     if dropped:
         warning = f"images skipped: {len(dropped)}, so the score is not comparable with published ones"
         protocol = replace(protocol, note="; ".join(filter(None, [protocol.note, warning])))
         notice(f"{name}: {warning}.")
-    texts = list(text_index)
-    return kept_apart(
-        Dataset(name, images, texts, indexed_train, indexed_evaluation, protocol, indexed_test, dropped=dropped)
-    )
+    dataset = Dataset(name, images, list(text_index), indexed_train, indexed_evaluation, protocol, indexed_test)
+    return kept_apart(replace(dataset, dropped=dropped))
 
 
 def kept_apart(dataset: AnyDataset) -> AnyDataset:

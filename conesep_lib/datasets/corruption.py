@@ -16,7 +16,7 @@ from torch import Generator, Tensor
 
 from conesep_lib._support.digests import derived_seed
 from conesep_lib.datasets import noise_file
-from conesep_lib.datasets.base import PAIR_PROTOCOL, RECALL_PROTOCOL, Dataset, Images, Queries, is_among
+from conesep_lib.datasets.base import PAIR_PROTOCOL, RECALL_PROTOCOL, Dataset, Images, Queries, first_equal, is_among
 from conesep_lib.errors import ConeSepError
 from conesep_lib.noise import ALL_KINDS, NoiseRecord, hard_noise, mixed_noise, noisy_count, pair_noise, record_of
 
@@ -125,8 +125,10 @@ def _parted(dataset: Dataset, held: Tensor, triplets: Tensor) -> Dataset:
 
 
 def held_out_rows(dataset: Dataset, share: float) -> Tensor:
-    """Choose a share of the training rows, [N] bool. The rows of one group are never parted."""
-    groups = torch.arange(len(dataset.train)) if dataset.train_groups is None else dataset.train_groups
+    """Choose a share of the training rows, [N] bool. The rows of one group are never parted, nor are equal rows."""
+    groups = dataset.train_groups
+    if groups is None:
+        groups = first_equal(map(tuple, dataset.by_content(dataset.train).tolist()))
     order = torch.randperm(int(groups.max()) + 1, generator=torch.Generator().manual_seed(derived_seed("holdout")))
     held = torch.isin(groups, order[: round(share * len(order))])
     if not held.any():

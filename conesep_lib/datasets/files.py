@@ -1,11 +1,13 @@
-"""Image files on disk: their digests, and everything that is wrong with them, reported at once."""
+"""Image files on disk: where they are, their digests, and everything that is wrong with them, reported at once."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from unicodedata import normalize
 
 import torch
 from PIL import Image, UnidentifiedImageError
@@ -17,6 +19,7 @@ from conesep_lib.datasets.pixels import MAX_PIXELS, SUFFIXES, open_picture
 from conesep_lib.errors import ConeSepError
 
 NAMES_SHOWN = 5
+IMAGE_NAME = re.compile(rf"\w({'|'.join(map(re.escape, sorted(SUFFIXES)))})\b", re.IGNORECASE)
 
 
 @dataclass
@@ -55,40 +58,46 @@ def find_images(folder: Path) -> tuple[list[Path], dict[Path, str]]:
     return sorted(found), left_out
 
 
+def locate(cell: str, folder: Path) -> tuple[Path, bool]:
+    """Return a cell's file, and whether it is there. Systems differ in their slashes and in how they store accents."""
+    written = cell.replace("\\", "/")
+    unnumbered = re.sub(r"#\d+$", "", written)  # Flickr8k writes a.jpg#0 for its first caption
+    with suppress(OSError):  # a name too long, or a folder closed to us: the check of the images says which
+        for spelling in dict.fromkeys([written, normalize("NFC", written), normalize("NFD", written), unnumbered]):
+            if (folder / spelling).is_file():
+                return folder / spelling, True
+    return folder / written, False
+
+
+def are_images(cells: Sequence[str], folder: Path) -> bool:
+    """Say whether most of the cells that are not empty name an image file. A web address names none."""
+    filled = [cell.strip() for cell in cells if cell.strip()]
+    images = [cell for cell in filled if (IMAGE_NAME.search(cell) and "://" not in cell) or locate(cell, folder)[1]]
+    return len(images) > len(filled) / 2
+
+
+def digest_if_readable(path: Path) -> str:
+    try:
+        return file_digest(path) if path.is_file() else ""
+    except OSError:  # the check of the images says why
+        return ""
+
+
 def inspect_files(paths: Mapping[str, Path], missing_images: str) -> tuple[ImageFiles, dict[str, str]]:
     """Return the sound images among `paths`, and the fault of each other one by name. Only "skip" allows faults."""
-    digests: dict[str, str] = {}
-    faults: dict[str, str] = {}
-    for name, path in paths.items():
-        try:
-            if not path.is_file():
-                faults[name] = "missing"
-            elif path.stat().st_size == 0:
-                faults[name] = "empty"
-            else:
-                digests[name] = file_digest(path)
-        except OSError as error:
-            faults[name] = f"unreadable: {error.strerror}"
-    faults |= _decoding_faults({name: paths[name] for name in digests}, digests)
-    faults = {name: faults[name] for name in paths if name in faults}
-
+    digests = {name: digest_if_readable(path) for name, path in paths.items()}
+    faults = _faults(paths, digests)
     if faults and (missing_images != "skip" or len(faults) == len(paths)):
-        first = ", ".join(f"{_shortened(name)} ({fault})" for name, fault in list(faults.items())[:NAMES_SHOWN])
-        remedy = (
-            "Check that data_root names the right place and that the images are there."
-            if len(faults) == len(paths)
-            else "Restore them, or go on without them: -p missing_images skip"
-        )
+        first = ", ".join(f"{name[-120:]} ({fault})" for name, fault in list(faults.items())[:NAMES_SHOWN])
+        remedy = "Restore them, or go on without them: -p missing_images skip"
+        if len(faults) == len(paths):
+            remedy = "Check that data_root names the right place and that the images are there."
         raise ConeSepError(f"{len(faults)} of {len(paths)} images cannot be used. The first: {first}. {remedy}")
     names = [name for name in paths if name not in faults]
     return ImageFiles(names, [digests[name] for name in names], [paths[name] for name in names]), faults
 
 
-def _shortened(name: str) -> str:
-    return name if len(name) < 200 else f"{name[:60]}…{name[-60:]}"
-
-
-def _decoding_faults(paths: Mapping[str, Path], digests: Mapping[str, str]) -> dict[str, str]:
+def _faults(paths: Mapping[str, Path], digests: Mapping[str, str]) -> dict[str, str]:
     """Only decoding finds a truncated file, so content that has passed once, in any dataset, is remembered."""
     memory = cache_root() / "sound-images"
     sound: set[bytes] = set()
@@ -97,14 +106,11 @@ def _decoding_faults(paths: Mapping[str, Path], digests: Mapping[str, str]) -> d
             sound.update(listing.read_bytes().split())
     unseen = [name for name in paths if digests[name].encode() not in sound]
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        found = pool.map(_decoding_fault, (paths[name] for name in unseen))
+        found = pool.map(_fault, (paths[name] for name in unseen))
         faults = {name: fault for name, fault in zip(unseen, found, strict=True) if fault}
     passed = [digests[name].encode() for name in unseen if name not in faults]
-    if passed:
-        with (
-            suppress(ConeSepError),
-            replacing(memory / digest(*passed)) as scratch,
-        ):  # a read-only cache only costs time
+    if passed:  # a cache that cannot be written only costs time
+        with suppress(ConeSepError), replacing(memory / digest(*passed)) as scratch:
             scratch.write_bytes(b"\n".join(passed))
     return faults
 
@@ -114,22 +120,23 @@ def read_picture(path: Path, size: int | None) -> Image.Image:
     try:
         return open_picture(path, size)
     except Exception:  # its own check names the fault
-        raise ConeSepError(f"The image {path} cannot be used: {_decoding_fault(path)}.") from None
+        raise ConeSepError(f"The image {path} cannot be used: {_fault(path)}.") from None
 
 
-def _decoding_fault(path: Path) -> str | None:
+def _fault(path: Path) -> str | None:
     try:
+        if not path.is_file():
+            return "missing"
         open_picture(path, size=1)
-    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
-        return error.strerror
     except UnidentifiedImageError:
-        return "not an image"
+        return "not an image" if path.stat().st_size else "empty"
     except Image.DecompressionBombError:
         return f"over the limit of {MAX_PIXELS:,} pixels"
+    except ImportError:
+        return 'HEIC needs the extra "heic": pip install pillow-heif'
     except MemoryError:
-        raise ConeSepError(
-            f"There is not enough memory to decode {path}. Shrink it, or close other programs."
-        ) from None
-    except Exception as error:  # decoders raise many types on damaged bytes
-        return f"truncated or damaged: {error}"
+        raise ConeSepError(f"There is not enough memory to decode {path}. Shrink it, or free some memory.") from None
+    except Exception as error:  # decoders raise many types on damaged bytes, and only the system's have a strerror
+        reason = getattr(error, "strerror", None)
+        return f"unreadable: {reason}" if reason else f"truncated or damaged: {error}"
     return None

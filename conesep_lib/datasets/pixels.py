@@ -1,25 +1,18 @@
 """From an image file to the square of RGB pixels that a person would see."""
 
 import io
+import re
 from pathlib import Path
 from typing import IO
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageCms, ImageOps
 
 MAX_PIXELS = 160_000_000
-FORMATS = {  # by Pillow's name. A file's content decides its format, and its ending only says that it is an image.
-    "JPEG": (".jpg", ".jpeg", ".jfif"),
-    "PNG": (".png",),
-    "WEBP": (".webp",),
-    "GIF": (".gif",),
-    "BMP": (".bmp",),
-    "TIFF": (".tif", ".tiff"),
-    "AVIF": (".avif",),
-    "PPM": (".ppm",),
-    "HEIF": (".heic", ".heif"),
-}
-SUFFIXES = {suffix for suffixes in FORMATS.values() for suffix in suffixes}
+# A file's content decides its format, and its ending only says that it is an image.
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # by Pillow's names; HEIF needs an extra
+SUFFIXES = {f".{name.lower()}" for name in (*FORMATS, "JPG", "JFIF", "TIF", "HEIC", "HEIF")}
+HEIC_START = re.compile(rb"....ftyp(....)*he[iv][cxms]", re.DOTALL)
 
 
 def open_picture(path: Path, size: int | None = None) -> Image.Image:
@@ -43,15 +36,12 @@ def usual_suffix(content: bytes) -> str:
 
 def _identified(file: IO[bytes]) -> Image.Image:
     """HEIF is opened by its own class, since registering it would change Pillow for the whole process."""
-    try:
-        return Image.open(file, formats=[name for name in FORMATS if name != "HEIF"])
-    except UnidentifiedImageError:
-        import pillow_heif
+    if not HEIC_START.match(file.read(64)):
+        return Image.open(file, formats=FORMATS)
+    from pillow_heif import HeifImageFile
 
-        file.seek(0)
-        if not pillow_heif.is_supported(file):
-            raise
-        return pillow_heif.HeifImageFile(file)
+    file.seek(0)
+    return HeifImageFile(file)
 
 
 def as_seen(picture: Image.Image) -> Image.Image:

@@ -3,28 +3,34 @@
 import ast
 import math
 import re
+from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 from unicodedata import normalize
 
 import torch
 
-from conesep_lib._support.digests import digest, file_digest
+from conesep_lib._support.csv_files import as_written
+from conesep_lib._support.digests import digest
 from conesep_lib._support.progress import notice
-from conesep_lib.datasets.assemble import Row, Split, assemble, check_text_length, joined
+from conesep_lib.datasets.assemble import Row, Split, assemble, check_text_length, images_of, joined
 from conesep_lib.datasets.base import ABSENT, PAIR_PROTOCOL, RECALL_PROTOCOL, RowDataset
-from conesep_lib.datasets.formats import fault
-from conesep_lib.datasets.pixels import SUFFIXES
+from conesep_lib.datasets.files import are_images, digest_if_readable, locate
+from conesep_lib.datasets.formats import QUOTE_REMEDY, SEPARATORS, class_names, fault
 from conesep_lib.datasets.settings import DataSettings
-from conesep_lib.datasets.sheet import NAME_THEM, Sheet, our_column, read_sheet
+from conesep_lib.datasets.sheet import NAME_THEM, Sheet, our_column, plain_name, read_sheet
 from conesep_lib.errors import ConeSepError
 
 HELD_OUT = 0.2  # of the image pairs, where the table has no split
-TRAIN = ("train", "training")
-SCORED = ("val", "valid", "validation", "dev", "eval", "evaluation", "test", "test1")
+SAMPLE = 50  # rows, which show what a column holds
+ROWS_PER_LABEL = 10  # pairs whose texts each have so many rows on average hold class labels
+SPLITS = {
+    **dict.fromkeys(("train", "training", "restval"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "val"),
+    **dict.fromkeys(("test", "test1"), "test"),
+}
 QUOTED = r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'"""
 CAPTION_LIST = re.compile(rf"\[\s*(?:(?:{QUOTED}|null|None|nan)[\s,]*)*\]")  # as JSON, Python and numpy print one
-IMAGE_NAME = re.compile(rf"\w({'|'.join(map(re.escape, sorted(SUFFIXES)))})\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,85 +39,123 @@ class TableDataset(RowDataset):
 
     sheet: Sheet
     folders: list[Path]  # where each row's paths start
+    spellings: dict[str, str]  # for each class label that is not read as it was written, what it is read as
+    written_texts: list[str]  # each row's text before that. The audit's row_id is made from it, so it must not change.
 
 
 def read(config: DataSettings) -> TableDataset:
     """Read the table that `data_root` names. Its header says whether it holds triplets or pairs."""
     path = Path(config.data_root)
-    sheet = read_sheet(path, config.encoding, config.columns)
-    for line, text in zip(sheet.lines, sheet.column("text"), strict=True):
-        check_text_length(text, f"{sheet.name}, line {line}: the text")
-    if sheet.of_pairs:
-        sheet = _one_caption_a_row(sheet)
-    folders = _folders(sheet, path.parent)
+    sheet = _one_text_a_row(read_sheet(path, config.encoding, config.columns))
+    folders = _folders(sheet, path.parent, config.image_folder)
+    _refuse_swallowed_rows(sheet, folders)
     if sheet.of_pairs and not config.columns:
         _refuse_second_images(sheet, folders[0])
-    rows, paths = _rows(sheet, folders)
+    written, paths = _rows(sheet, folders)
+    column = sheet.columns[sheet.places["text"]]
+    spellings = class_names(path, column) or _merged_labels(sheet, column, written)
+    rows = [row._replace(text=spellings.get(row.text, row.text)) for row in written]
+    for cells, row in zip(sheet.cells, written, strict=True):
+        cells[sheet.places["text"]] = spellings.get(row.text, cells[sheet.places["text"]])
     if not any(row.text for row in rows):
-        column = sheet.columns[sheet.places["text"]]
-        raise ConeSepError(
-            f"{sheet.name}: every text in the column {column!r} is empty. Check that it is the right one."
-        )
+        raise ConeSepError(f"{sheet.name}: every text in the column {column!r} is empty. Is it the right column?")
 
     if "split" in sheet.places:
-        held_out = _marked_val(sheet)
-        note = "on the table's val rows"
+        splits = [_marked_split(sheet, row) for row in range(len(rows))]
+        note = "on the table's test rows" if {"val", "test"} <= set(splits) else "on the table's val rows"
         remedy = "Mark some rows train and some val, or remove the column split."
     else:
-        held_out = _fixed_share(rows, paths)
+        splits = _fixed_share(rows, paths)
         note = f"on a held-out {HELD_OUT:.0%} of the table, the same for every seed"
         remedy = "Add rows with other images."
-    train = [row for row, held in zip(rows, held_out, strict=True) if not held]
-    queries = [row for row, held in zip(rows, held_out, strict=True) if held]
-    if not (train and queries):
-        problem = f"the table ends with no row to {'score' if train else 'train'} on."
-        raise fault(sheet.name, sheet.lines[-1], f"{problem} {remedy}")
+    parts = {name: [row for row, split in zip(rows, splits, strict=True) if split == name] for name in set(splits)}
+    scored = [Split(parts[name], images_of(parts[name])) for name in ("test", "val") if name in parts]
+    if not (scored and "train" in parts):
+        raise ConeSepError(f"{sheet.name} has no row to {'train' if scored else 'score'} on. {remedy}")
 
-    gallery = [image for row in queries for image in (row.reference, row.target) if image is not None]
     protocol = replace(PAIR_PROTOCOL if sheet.of_pairs else RECALL_PROTOCOL, note=note)
-    dataset = assemble(config, train, [Split(queries, gallery)], protocol, paths)
+    dataset = assemble(config, parts["train"], scored, protocol, paths)
+    if len(scored) == 2:
+        dataset = replace(dataset, evaluation=dataset.evaluation[:1], validation=dataset.evaluation[1])
     images: dict[str | None, int] = {name: index for index, name in enumerate(dataset.images.names)}
     texts = {text: index for index, text in enumerate(dataset.texts)}
     indexed = [(images.get(r.reference, ABSENT), texts.get(r.text, ABSENT), images.get(r.target, ABSENT)) for r in rows]
     return TableDataset(
-        **vars(dataset), sheet=sheet, rows=torch.tensor(indexed), held_out=torch.tensor(held_out), folders=folders
+        **vars(dataset),
+        rows=torch.tensor(indexed),
+        held_out=torch.tensor([split != "train" for split in splits]),
+        sheet=sheet,
+        folders=folders,
+        spellings=spellings,
+        written_texts=[row.text for row in written],
     )
 
 
-def _one_caption_a_row(sheet: Sheet) -> Sheet:
-    """A cell that lists several captions gives its image a pair with each. An image with none keeps its row."""
-    at = sheet.places["text"]
+def _one_text_a_row(sheet: Sheet) -> Sheet:
+    """Give an image a pair with each of its captions, whether listed in a cell or in numbered columns."""
     lines = []
     rows = []
     padding = 0
-    for line, cells, text in zip(sheet.lines, sheet.cells, sheet.column("text"), strict=True):
-        listed = _captions(text) or []
-        captions = [caption for caption in listed if caption.strip()]
-        if captions:
-            padding += len(listed) - len(captions)
-        for caption in captions or [cells[at]]:
+    for line, cells in zip(sheet.lines, sheet.cells, strict=True):
+        captions = []
+        for at in sheet.text_places:
+            text = as_written(cells[at]).strip()
+            check_text_length(text, f"{sheet.name}, line {line}: the text")
+            captions += (sheet.of_pairs and _captions(text)) or [cells[at]]
+        filled = [caption for caption in captions if caption.strip()] or [""]  # an image with none keeps its row
+        padding += len(captions) - len(filled)
+        for caption in filled:
+            texts = dict.fromkeys(sheet.text_places, "") | {sheet.places["text"]: caption}
             lines.append(line)
-            rows.append([*cells[:at], caption, *cells[at + 1 :]])
+            rows.append([texts.get(at, cell) for at, cell in enumerate(cells)])
     if padding:
         notice(f"{sheet.name}: {padding:,} entries of its lists of captions are left out, since they are empty.")
     return replace(sheet, lines=lines, cells=rows)
 
 
-def _folders(sheet: Sheet, home: Path) -> list[Path]:
-    """Find where each row's paths start. audit.csv says so, and is thus a table wherever it is saved."""
-    at = our_column(sheet.columns, "paths_from")
-    starts = ["" if at is None else cells[at].strip() for cells in sheet.cells]
-    known = {start: home / start for start in set(starts)}
-    return [known[start] for start in starts]
+def _captions(text: str) -> list[str] | None:
+    """Return the captions that a text lists, or None if it is no list."""
+    if not CAPTION_LIST.fullmatch(text):
+        return None
+    try:
+        captions = [ast.literal_eval(caption) for caption in re.findall(QUOTED, text)]
+        return [each.encode("utf-16", "surrogatepass").decode("utf-16") for each in captions]  # JSON halves an emoji
+    except (SyntaxError, ValueError):  # it only looked like a list
+        return None
+
+
+def _folders(sheet: Sheet, home: Path, image_folder: str) -> list[Path]:
+    """Find where each row's paths start: in the table's folder, or else in the one subfolder that has the images."""
+    at = our_column(sheet.columns, "paths_from")  # audit.csv has it, and is thus a table wherever it is saved
+    if at is not None and any(cells[at].strip() for cells in sheet.cells):
+        return [home / cells[at].strip() for cells in sheet.cells]
+    folder = home / Path(image_folder).expanduser()
+    names = sheet.column("target")
+    if not any(locate(name, folder)[1] for name in names):
+        found = [each for each in sorted(folder.glob("*/")) if any(locate(name, each)[1] for name in names[:SAMPLE])]
+        if len(found) != 1:
+            choices = " or ".join(Path(image_folder, each.name).as_posix() for each in found[:3]) or "FOLDER"
+            remedy = f"Name their folder, as seen from the table's: -p image_folder {choices}"
+            raise ConeSepError(f"{sheet.name}: none of its images, such as {names[0][:80]!r}, is in {folder}. {remedy}")
+        folder = found[0]
+        notice(f"{sheet.name}: its images are taken from {folder}.")
+    return [folder] * len(names)
+
+
+def _refuse_swallowed_rows(sheet: Sheet, folders: list[Path]) -> None:
+    """Two stray quotation marks make one cell of all the rows between them, whose images are then found inside it."""
+    for line, cells, folder in zip(sheet.lines, sheet.cells, folders, strict=True):
+        for cell in (cell for cell in cells if "\n" in cell and set(cell) & set(SEPARATORS)):
+            if any(locate(piece.strip(), folder)[1] for piece in re.split(f"[\n{SEPARATORS}]", cell)):
+                raise fault(sheet.name, line, f"a stray quotation mark has swallowed the next rows. {QUOTE_REMEDY}")
 
 
 def _refuse_second_images(sheet: Sheet, folder: Path) -> None:
-    """Triplets whose columns have unusual names must never be taken for pairs."""
-    for at in set(range(len(sheet.columns))) - set(sheet.places.values()):
-        cells = [row[at].strip() for row in sheet.cells[:50] if row[at].strip()]
-        images = [cell for cell in cells if IMAGE_NAME.search(cell) or locate(cell, folder)[1]]
-        if len(images) > len(cells) / 2:
-            both = f"{sheet.columns[sheet.places['target']]!r} and {sheet.columns[at]!r}"
+    """Triplets whose columns have unusual names must never be taken for pairs. A `filename` only describes an image."""
+    for at, column in enumerate(sheet.columns):
+        is_spare = at not in sheet.places.values() and plain_name(column) != "filename"
+        if is_spare and are_images([cells[at] for cells in sheet.cells[:SAMPLE]], folder):
+            both = f"{sheet.columns[sheet.places['target']]!r} and {column!r}"
             raise ConeSepError(f"{sheet.name}: the columns {both} both name images. Say which to use: {NAME_THEM}")
 
 
@@ -136,68 +180,40 @@ def _rows(sheet: Sheet, folders: list[Path]) -> tuple[list[Row], dict[str, Path]
         return names[folder, cell]
 
     rows = []
-    for row, text in enumerate(sheet.column("text")):
-        captions = _captions(text)
-        if captions is not None:
-            text = joined(captions)
-        if "\n" in text and IMAGE_NAME.search(text):
-            problem = "the text runs over several lines and names an image, as if it had swallowed the next rows."
-            raise fault(sheet.name, sheet.lines[row], f"{problem} Close its quotation mark, or write it on one line.")
-        # Texts that look the same are the same. The audit's row_id is made from this text, so it must not change.
-        text = normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
+    for row, cell in enumerate(sheet.column("text")):
+        captions = _captions(cell)
+        text = cell if captions is None else joined(captions)
+        text = normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")  # texts that look the same are the same
         rows.append(Row(image(row, "target" if sheet.of_pairs else "reference"), text, image(row, "target")))
     return rows, paths
 
 
-def _captions(text: str) -> list[str] | None:
-    """Return the captions that a text lists, or None if it is no list."""
-    if not CAPTION_LIST.fullmatch(text):
-        return None
-    try:
-        captions = [ast.literal_eval(caption) for caption in re.findall(QUOTED, text)]
-        return [each.encode("utf-16", "surrogatepass").decode("utf-16") for each in captions]  # JSON halves an emoji
-    except (SyntaxError, ValueError):  # it only looked like a list
-        return None
+def _merged_labels(sheet: Sheet, column: str, rows: list[Row]) -> dict[str, str]:
+    """Give Dog and DOG, or 1 and 1.0, their class's commonest spelling. Single letters may differ by case alone."""
+    commonest: dict[str, str] = {}
+    spellings = {}
+    for text, _ in Counter(row.text for row in rows).most_common():
+        plain = re.sub(r"^(-?\d+)\.0+$", r"\1", text.casefold()) if len(text) > 1 else text
+        if commonest.setdefault(plain, text) != text:
+            spellings[text] = commonest[plain]
+    are_labels = plain_name(column) in ("label", "class") or ROWS_PER_LABEL * len(commonest) <= len(rows)
+    return spellings if sheet.of_pairs and are_labels else {}
 
 
-def locate(cell: str, folder: Path) -> tuple[Path, bool]:
-    """Return a cell's file, and whether it is there. Systems differ in their slashes and in how they store accents."""
-    written = cell.replace("\\", "/")
-    for spelling in (written, normalize("NFC", written), normalize("NFD", written)):
-        try:
-            if (folder / spelling).is_file():
-                return folder / spelling, True
-        except OSError:  # a name too long, or a folder closed to us: the check of the images says which
-            break
-    return folder / written, False
+def _marked_split(sheet: Sheet, row: int) -> str:
+    split = sheet.cell(row, "split").lower()
+    if split not in SPLITS:
+        raise fault(sheet.name, sheet.lines[row], f"split is {split[:40]!r}. Write train or val, or remove the column.")
+    return SPLITS[split]
 
 
-def _marked_val(sheet: Sheet) -> list[bool]:
-    splits = [split.lower() for split in sheet.column("split")]
-    scored = next((split for split in splits if split in SCORED), "")
-    for line, split in zip(sheet.lines, splits, strict=True):
-        if split not in TRAIN + SCORED:
-            raise fault(sheet.name, line, f"split is {split[:40]!r}. Write train or val, or remove the column.")
-        if split in SCORED and split.startswith("test") != scored.startswith("test"):
-            problem = f"split is {split!r}, and earlier rows are {scored!r}. Only one of the two can be scored on"
-            raise fault(sheet.name, line, f"{problem}: remove the other's rows, or mark them train or val.")
-    return [split in SCORED for split in splits]
-
-
-def _fixed_share(rows: list[Row], paths: dict[str, Path]) -> list[bool]:
+def _fixed_share(rows: list[Row], paths: dict[str, Path]) -> list[str]:
     """Hold rows out by a digest of their images, which neither `seed`, their order nor a file's name can move.
 
     Rows about the same two images go together, or a repeated row would be both trained and scored on.
     """
-    content = {name: _content(name, path) for name, path in paths.items()}
+    content = {name: digest_if_readable(path) or name for name, path in paths.items()}
     pairs = [digest(*sorted([content[row.reference], content[row.target or ""]])) for row in rows]
     different = sorted(set(pairs))
     held = set(different[: math.ceil(HELD_OUT * len(different))])
-    return [pair in held for pair in pairs]
-
-
-def _content(name: str, path: Path) -> str:
-    try:
-        return file_digest(path) if path.is_file() else name
-    except OSError:  # the check of the images says why
-        return name
+    return ["val" if pair in held else "train" for pair in pairs]

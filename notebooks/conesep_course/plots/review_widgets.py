@@ -18,8 +18,7 @@ from conesep_lib.audit import Audit, Review
 from conesep_lib.audit.decisions import Decision, State
 from conesep_lib.audit.report import findings
 from conesep_lib.composers import embed_queries
-from conesep_lib.datasets.files import ImageFiles, read_picture
-from conesep_lib.datasets.table import locate
+from conesep_lib.datasets.files import ImageFiles, locate, read_picture
 from conesep_lib.errors import ConeSepError
 from conesep_lib.experiment import Experiment
 from conesep_lib.runs import Run

@@ -17,7 +17,8 @@ ONCE_DEAD = f"""<style>
 
 
 def show_controls(controls: ipywidgets.Widget) -> None:
-    display({WIDGET_VIEW: controls._repr_mimebundle_()[WIDGET_VIEW], "text/plain": ""}, raw=True)
+    view = {"version_major": 2, "version_minor": 0, "model_id": controls.model_id}  # the same in ipywidgets 7 and 8
+    display({WIDGET_VIEW: view, "text/plain": ""}, raw=True)
     display({"text/html": ONCE_DEAD, "text/plain": LIVE_ONLY}, raw=True)
 
 
