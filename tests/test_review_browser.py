@@ -8,7 +8,9 @@ import pytest
 from colour_table import chain, prepared  # noqa: F401
 from jupyterlab_page import CHROMIUM, command, open_notebook
 from playwright.sync_api import expect
-from review_desk import Desk
+from review_desk import Desk, decided
+
+from conesep_lib.audit import Review, prepare_table
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="no Chromium")]
 expect.set_options(timeout=60_000)
@@ -33,6 +35,10 @@ while not Path("ann.csv").exists():
     time.sleep(0.1)
 desk.review.read_typed("ann.csv")
 """
+LABELS = """
+pairs = Desk(prepare_table(data_root="labels.csv", backbone="small", device="cpu", epochs=1, run_dir="labels"))
+ReviewWidget(pairs.result, pairs.review).show()
+"""
 
 
 def button(within, name):
@@ -42,7 +48,9 @@ def button(within, name):
 def test_no_click_is_lost_or_put_on_another_row(prepared, tmp_path):
     desk = Desk(prepared([(first, f"是 $5 or $9 <b>{text}", last) for first, text, last in chain(12)]))
     ann = desk.open_new_audit()
-    cells = [nbformat.v4.new_code_cell(source) for source in (REVIEW, BUSY)]
+    rows = [f"{number}.png,{['cat', 'dog', 'truck'][number % 3]}" for number in range(18)]
+    (tmp_path / "labels.csv").write_text("\n".join(["image,label", *rows]))
+    cells = [nbformat.v4.new_code_cell(source) for source in (REVIEW, BUSY, LABELS)]
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
     nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), tmp_path / "review.ipynb")
 
@@ -77,5 +85,16 @@ def test_no_click_is_lost_or_put_on_another_row(prepared, tmp_path):
         button(page, "Use “drop”").click()
         expect(cards.first).to_contain_text("decided: drop")
 
+        # Drawing a list of labels decides nothing, and choosing from it does.
+        page.locator(".jp-InputPrompt").nth(2).click()
+        command(page, "notebook:run-cell")
+        pairs = page.locator(".jp-OutputArea").nth(2).locator(".review-row")
+        pairs.nth(1).get_by_label("new label").select_option("truck")
+        expect(pairs.nth(1)).to_contain_text("decided: text: truck")
+        pairs.nth(2).get_by_label("new label").select_option("cat")
+        expect(pairs.nth(2)).to_contain_text("decided: text: cat")
+
     assert desk.decided() == {2: "text: is red, target: a younger buyer", 3: "text: أحمر", 5: "drop", 6: "drop"}
     assert not desk.review.conflicts
+    labelled = Review(prepare_table(data_root=tmp_path / "labels.csv", backbone="small"))
+    assert decided(labelled) == {3: "text: truck", 4: "text: cat"}
