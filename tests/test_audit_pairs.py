@@ -96,6 +96,14 @@ def test_each_caption_of_a_list_is_decided_by_itself(prepared, tmp_path):
     assert read_cleaned(write_cleaned(review, tmp_path / "c.csv"))["captions"][:2].tolist() == ["second 0", "first 1"]
 
 
+def test_a_table_that_was_not_changed_gains_nothing_even_with_empty_captions(prepared, tmp_path):
+    rows = [(image, label if at % 8 else "") for at, (image, label) in enumerate(LABELS)]
+    experiment = prepared(rows, ("image", "caption"), method="infonce", learning_rate=0.05)
+    runs = compare(experiment, write_cleaned(Review(experiment), tmp_path / "cleaned.csv"), 2).runs
+    before, after = (runs[runs["table"] == name]["score"].tolist() for name in ("before", "after"))
+    assert before == after
+
+
 def problem(count, with_references):
     """Every fifth row has the text of another."""
     random = np.random.default_rng(0)

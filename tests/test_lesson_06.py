@@ -1,4 +1,4 @@
-"""Lesson 06: its exercises, and a run through papermill on a tiny, awkward table."""
+"""Lesson 06: its exercises, and runs through papermill on tiny tables."""
 
 import csv
 import json
@@ -61,16 +61,19 @@ def test_papermill_audits_an_awkward_table(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_papermill_audits_images_with_class_labels(tmp_path, monkeypatch):
+def test_papermill_audits_a_karpathy_file(tmp_path, monkeypatch):
     monkeypatch.setenv("CONESEP_CACHE", str(tmp_path / "cache"))
-    for number in range(40):
-        Image.new("RGB", (9, 6), (6 * number, 90, 0)).save(tmp_path / f"{number}.png")
-    rows = [f"{number}.png,{'red' if number >= 20 else 'green'}" for number in range(40)]
-    (tmp_path / "labels.csv").write_text("\n".join(["image,label", *rows]))
+    (tmp_path / "images").mkdir()
+    images = []
+    for number, split in enumerate(["train"] * 16 + ["val", "test"] * 4):
+        Image.new("RGB", (9, 6), (10 * number, 90, 0)).save(tmp_path / "images" / f"{number}.png")
+        sentences = [{"raw": f"{colour} {number}"} for colour in ("red", "green")]
+        images.append({"filename": f"{number}.png", "split": split, "sentences": sentences})
+    (tmp_path / "dataset.json").write_text(json.dumps({"images": images}))
     write_tiny_clip(tmp_path / "clip")
-    parameters = {"data_root": "labels.csv", "backbone": "local-dir:clip", "run_dir": "run", "epochs": 2, "folds": 2}
+    parameters = {"data_root": "dataset.json", "backbone": "local-dir:clip", "run_dir": "run", "epochs": 2, "folds": 2}
     (tmp_path / "run").mkdir()
-    (tmp_path / "run" / "cleaned.csv").write_text("image,label\n")  # from decisions that have since been cleared
+    (tmp_path / "run" / "cleaned.csv").write_text("image,text\n")  # from decisions that have since been cleared
 
     notebook = papermill.execute_notebook(
         NOTEBOOKS / f"{LESSON}.ipynb", tmp_path / "out.ipynb", parameters, cwd=tmp_path, progress_bar=False
@@ -78,11 +81,13 @@ def test_papermill_audits_images_with_class_labels(tmp_path, monkeypatch):
 
     with (tmp_path / "run" / "audit.csv").open(encoding="utf-8-sig", newline="") as file:
         found = list(csv.DictReader(file))
-    assert sorted(f"{row['image']},{row['label']}" for row in found) == sorted(rows)
+    assert len({row["row_id"] for row in found}) == 48 and all(row["doubt"] for row in found)
     assert load_run(tmp_path / "run").config.method == "conesep_plus"
-    assert read_cleaned(tmp_path / "run" / "cleaned.csv")["image"].tolist() == [f"../{n}.png" for n in range(40)]
+    cleaned = read_cleaned(tmp_path / "run" / "cleaned.csv")
+    assert cleaned["image"].tolist() == [f"../images/{at // 2}.png" for at in range(48)]
     pages = [
         output.get("data", {}).get("text/html", "") for cell in notebook.cells for output in cell.get("outputs", [])
     ]
     by_text, by_image = (page for page in pages if "search-results" in page)
-    assert by_text.count("<img") == 5 and by_image.count("<img") == 1 and "red (" in by_image and "green (" in by_image
+    assert by_text.count("<img") == 5 and by_image.count("<img") == 1
+    assert by_image.count("red ") + by_image.count("green ") == 5

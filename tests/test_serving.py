@@ -96,7 +96,7 @@ def test_bad_input_is_named(run, paths):
 
 @pytest.mark.parametrize("count", [20, 3])
 def test_the_faiss_lines_of_the_docs_find_what_the_index_does(run, paths, count, tmp_path, monkeypatch):
-    page = (ROOT / "docs" / "search.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "your-own-data.md").read_text(encoding="utf-8").partition("## Search with")[2]
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs").mkdir(exist_ok=True)
     run.path.rename(tmp_path / "runs" / "mine")

@@ -134,6 +134,8 @@ def _scored_alike(original: TableDataset, cleaned: TableDataset, config: Config)
         return torch.stack([pictures[rows[:, 0]], words[rows[:, 1]], pictures[rows[:, 2]]], dim=1)
 
     after = cleaned.train if cleaned.sheet.column("split") else cleaned.rows[cleaned.usable]
+    if cleaned.of_pairs:  # as in the original's training rows, an empty caption is left out
+        after = after[[bool(cleaned.texts[text]) for text in after[:, 1].tolist()]]
     after = after + torch.tensor([len(first), len(original.texts), len(first)])
     held = {pair for row in plain(original.evaluation[0].triplets).tolist() for pair in _two_parts(*row)}
     source = encode(replace(original, images=images, texts=texts), config)
