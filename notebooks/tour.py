@@ -1,7 +1,7 @@
 # ---
 # jupyter:
 #   jupytext:
-#     cell_metadata_filter: tags,jupyter,slideshow,-all
+#     cell_metadata_filter: tags,jupyter,-all
 #     formats: ipynb,py:percent
 #     notebook_metadata_filter: kernelspec,jupytext,-jupytext.text_representation.jupytext_version
 #     text_representation:
@@ -14,66 +14,106 @@
 #     name: python3
 # ---
 
-# %% [markdown] slideshow={"slide_type": "slide"}
+# %% [markdown]
 # # A tour of ConeSep
 #
 # You find a shirt that is nearly right, and you ask for "this one, but in yellow". Searching with an image and a text
-# that says what to change is called **composed image retrieval**, and the image and the text together are the
-# **query**. A model learns this task from **triplets**: a reference image, a text, and the target image that the two
-# describe. People or other models write these triplets, and many of them are wrong.
+# is called **composed image retrieval**, and the two together are the **query**. A model learns this task from
+# **triplets**: a reference image, a text, and the target image that they describe. Many real triplets are wrong. How
+# can a model learn from them without being told which?
 #
-# **ConeSep** ([Li et al., CVPR 2026](https://arxiv.org/abs/2604.20358)) is a way to train on such data without being
-# told which triplets are wrong. In this notebook we write all of it in under 200 lines of PyTorch, with each equation
-# directly above its code. We then train it on data that is half wrong, next to the ordinary contrastive loss, and
-# search with both models.
-
-# %% [markdown] slideshow={"slide_type": "skip"}
-# **You will be able to** explain ConeSep's three ideas, write its loss from the equations, and train a retrieval model
-# with it.
+# **ConeSep** ([Li et al., CVPR 2026](https://arxiv.org/abs/2604.20358)) answers with three ideas. It decides which
+# triplets to trust (GFQ), it learns an opposite for each query (NBL), and it moves the distrusted queries towards
+# their opposites (BTU). We write all three in under 200 lines of PyTorch, and train a model on data that is half wrong.
 #
-# **It assumes** PyTorch, and nothing about retrieval. **It takes** about 90 minutes as a class, and under two minutes to
-# run on a CPU. It uses a GPU if there is one. The very first run also downloads two small pretrained networks and
-# encodes the images, which adds a few minutes.
-#
-# You can change any constant in capitals, though the text describes the default values. After a change, run all the
-# cells below it. The folded cells only check our code and our claims, so you can skip them.
-# [The glossary](../docs/glossary.md) lists every symbol.
-
-# %% [markdown] slideshow={"slide_type": "subslide"}
-# From the course's library we take only the data, its cached features and the plots. We write everything else here.
+# **You will be able to** explain these ideas and write ConeSep's loss. **It assumes** PyTorch, and nothing about
+# retrieval. **It takes** about 35 minutes to read and a minute or two to run. The first run also downloads two small
+# networks and encodes the images, which adds a few minutes.
 
 # %%
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, kl_div, layer_norm, logsigmoid, normalize
 
-from conesep_course.plots import btu_plots, overview, pictures, tour_plots
-from conesep_course.plots.style import show
+from conesep_course.plots import overview, pictures, style, tour_plots
 from conesep_lib import Config, prepare
 
-# %% slideshow={"slide_type": "subslide"}
-show(overview.method_figure(), "tour_method")
+# %% [markdown]
+# ## 1. GFQ: which triplets can we trust?
+#
+# A network turns each query and each target into a vector, and their **similarity** is the cosine between the two. The
+# network learns the rule that most triplets share before it memorises the exceptions. So early in training, a correct
+# triplet tends to have a high similarity, and a wrong triplet a low one. But what counts as low?
+
+# %%
+style.show(tour_plots.cone_figure(), "tour_cone")
 
 # %% [markdown]
-# The figure is the map of this tour, and we will explain its symbols as we reach them. A small network, the
-# **composer**, turns each triplet into vectors, and ConeSep adds three ideas to the way that network is trained.
+# A network's vectors tend to crowd into a **cone**, so even unrelated ones can have a high cosine. **Geometric Fidelity
+# Quantization (GFQ)** therefore measures the similarity that the model gives to random triplets, which is the
+# **boundary** $\mathbb{B}$. It then *separates* the triplets that lie well inside that boundary from the rest, and so
+# we have the name ConeSep. The **fidelity** $\mathcal{F}_i$ of triplet $i$ grows with the height $x_i$ of its
+# similarity $S_{ii}$ above the boundary:
 #
-# 1. **Geometric Fidelity Quantization (GFQ)** decides which triplets of a batch to trust.
-# 2. **Negative Boundary Learning (NBL)** learns an **anchor** for each query: a vector that stands for what the query
-#    does *not* ask for.
-# 3. **Boundary-based Targeted Unlearning (BTU)** moves each distrusted query away from the target that its triplet
-#    names, and towards its anchor. It plans these moves for the whole batch at once, by *optimal transport*, which is
-#    the mathematics of moving things at the least total cost.
+# $$
+# x_i = \mathrm{clamp}\left(S_{ii} - \mathbb{B},\ 0,\ 1/\sqrt{2}\right), \qquad \mathcal{F}_i = x_i^2 \, (1 - x_i^2)
+# $$
+#
+# This curve peaks at $x = 1/\sqrt{2}$. We cap $x$ there, so that a closer match never scores less.
+#
+# In a batch of $n$ triplets, GFQ calls a triplet **clean** if its fidelity reaches $\omega$ times the batch's mean, and
+# otherwise calls it **noisy**. This **partition** is a guess, so a triplet that is called noisy need not be wrong:
+#
+# $$
+# \text{triplet } i \text{ is clean} \iff \mathcal{F}_i \ge \omega \cdot \frac{1}{n} \sum_j \mathcal{F}_j
+# $$
 
-# %% [markdown] slideshow={"slide_type": "slide"}
-# ## 1. The data
+
+# %%
+def fidelity(matching, level):  # S_ii [n], and the boundary
+    x = (matching - level).clamp(0, 0.5**0.5)
+    return x**2 * (1 - x**2)
+
+
+def partition(fidelities, omega):
+    return fidelities >= omega * fidelities.mean()  # [n], true where clean
+
+
+# %% [markdown]
+# Let us try GFQ on a made-up batch of four triplets, with the boundary at 0.1. In the matrix $S$, the entry $S_{ij}$ is
+# the similarity of query $i$ to target $j$. So the diagonal holds the pairs that the data says belong together. The
+# first two queries match their own targets well, and the last two do not.
+
+# %%
+toy_S = torch.tensor(
+    [
+        [0.7, 0.1, 0.0, 0.1],
+        [0.2, 0.6, 0.1, 0.0],
+        [0.0, 0.1, 0.2, 0.5],
+        [0.1, 0.0, 0.1, 0.0],
+    ]
+)
+toy_fidelity = fidelity(toy_S.diagonal(), level=0.1)
+toy_clean = partition(toy_fidelity, omega=0.5)
+print("fidelity:", toy_fidelity, " clean:", toy_clean.tolist())
+
+# %% [markdown]
+# The mean fidelity is about 0.11, so the threshold is about 0.05, and GFQ keeps the first two triplets. Had all four
+# matched about equally well, it would have kept all four. So GFQ does not need to be told how much of the data is wrong.
+#
+# To go further, we need real triplets and a network. From here on, you can change any constant in capitals and run the
+# cells below it again, though the text describes the default values. The folded cells only check our code and our
+# claims, and [the glossary](../docs/glossary.md) lists the symbols.
+
+# %% [markdown]
+# ## 2. The data, and how we make it wrong
 #
 # We use **wardrobe**, the course's built-in dataset. Its garments come from Fashion-MNIST, and its colours, patterns
 # and texts are generated, so we know that every triplet starts out right. A triplet is stored as three row numbers: one
 # for the reference, one for the text and one for the target.
 #
 # We never train on pixels or words. A frozen, pretrained **backbone** has already turned each image and each text into
-# a vector of **features**. Ours is ResNet-18 for images and MiniLM for texts; the paper uses the far larger BLIP-2.
+# a vector of **features**. Ours is ResNet-18 for images and MiniLM for texts, and the paper uses the far larger BLIP-2.
 
 # %% tags=["nbval-ignore-output"]
 wardrobe = prepare(Config(dataset="wardrobe", sigma=0))  # no noise yet: we add our own
@@ -82,17 +122,9 @@ device = features.device  # a GPU if there is one
 torch.set_num_threads(1)  # our model is too small to gain much from more
 print(f"{len(dataset.train):,} training triplets, such as {dataset.train[0].tolist()}. Device: {device}.")
 
-# %% [markdown] slideshow={"slide_type": "subslide"}
-# The features come in very different scales, so we standardise each one by its mean and standard deviation over the
-# training set.
-#
-# An image's features come from four depths of the ResNet, called *stages*, which give 64, 128, 256 and 512 features. To
-# give the stages equal weight, we also divide each feature by the square root of its stage's size. (A text's features
-# count as one stage.) Finally, LayerNorm brings all the vectors to the same scale:
-#
-# $$
-# x \leftarrow \mathrm{LayerNorm}\left(\frac{x - \text{mean}}{\text{deviation} \cdot \sqrt{\text{stage size}}}\right)
-# $$
+# %% [markdown]
+# The features come in very different scales, so we standardise each one over the training set. An image's features
+# come from four depths of the ResNet, called *stages*, and we give each stage the same weight whatever its size.
 
 
 # %%
@@ -109,23 +141,13 @@ training_texts = features.texts[dataset.train[:, 1].unique()]
 images = standardise(features.images, training_images, [64, 128, 256, 512])  # [images, 960]
 texts = standardise(features.texts, training_texts, [384])  # [texts, 384]
 
-# %% [markdown] slideshow={"slide_type": "slide"}
-# ## 2. Noise: making some triplets wrong
-#
+# %% [markdown]
 # In a wrong triplet, each image is a good image and the text is a good sentence, but they do not belong together. This
-# is called **noisy triplet correspondence**, and a correct triplet is called **clean**. Nobody knows which triplets of
-# a real dataset are wrong, so researchers add noise of their own and keep a record of it.
+# is called **noisy triplet correspondence**. Nobody knows which triplets of a real dataset are wrong, so researchers
+# add noise of their own and keep a record of it.
 #
-# Choose a share $\sigma$ of the $N$ triplets at random, and cut them into three groups. Shuffle the references within
+# We choose a share $\sigma$ of the triplets at random, and cut them into three groups. We shuffle the references within
 # the first group, the texts within the second and the targets within the third.
-#
-# The triplets form a table with three columns. Say that a group has the rows $i_0, \dots, i_{n-1}$, and shuffles column
-# $c$. Each row takes its entry from the row before it, and the first row takes its entry from the last. This turns the
-# clean table into the noisy one:
-#
-# $$
-# \text{noisy}[i_k, c] = \text{clean}[i_{(k-1) \bmod n}, c]
-# $$
 
 # %%
 SIGMA, SEED = 0.5, 0
@@ -140,42 +162,35 @@ def add_noise(clean, sigma):  # [N, 3]: reference, text, target
     return noisy
 
 
-# %% slideshow={"slide_type": "subslide"}
+# %%
 torch.manual_seed(SEED)
 triplets = add_noise(dataset.train, SIGMA)
 is_wrong = (triplets != dataset.train).any(dim=1)  # [N], for our plots only: no model sees it
-show(tour_plots.noise_figure(dataset, triplets), "tour_noise")
+style.show(tour_plots.noise_figure(dataset, triplets), "tour_noise")
 
 # %% [markdown]
-# In a clean triplet, the two images look alike, so a wrong image is easy to spot. A wrong text is harder. The two images
-# still look alike, so a model can get from the reference to the target without reading the text at all. The paper calls
-# a wrong text between two similar images **hard noise**.
+# In a correct triplet, the two images look alike, so a wrong image is usually easy to spot. A wrong text is harder. The
+# two images still look alike, so a model can get from the reference to the target without reading the text at all. The
+# paper calls this **hard noise**.
 
-# %% [markdown] slideshow={"slide_type": "slide"}
+# %% [markdown]
 # ## 3. The composer: the network that we train
 #
-# The composer gives three vectors of unit length for each triplet.
+# The composer gives three vectors of unit length for each triplet, so the similarity $s$ of two is their dot product.
 #
 # - $F_t$ is the **target**, made from the target image alone.
-# - $F_c$ is the **composed query**, made from the reference and the text. To search, we rank images by the cosine
-#   $s(F_c, F_t)$, which for unit vectors is the dot product.
-# - $F_{neg}$ is the query's **anchor**. It comes from the same inputs and the same layers as $F_c$. The composer adds a
-#   learned vector, called a **prompt**, to its hidden layer: one prompt for $F_c$, and another for $F_{neg}$. Section 6
-#   says what the anchor is for.
-
-# %% [markdown] slideshow={"slide_type": "subslide"}
-# Both images pass through the same small network, which turns the reference into $r$ and the target into $y$. A linear
-# layer turns the text into $t$, which we multiply by 3 so that the model does not begin by ignoring the text.
+# - $F_c$ is the **composed query**, made from the reference and the text. Thus $S_{ij} = s(F_{c,i}, F_{t,j})$.
+# - $F_{neg}$ is the query's **anchor**, a vector that stands for what the query does *not* ask for. Section 5 trains it.
 #
-# Two linear layers, $W_1$ and $W_2$, then compute a gate and a shift. The **gate** chooses what to keep of the
-# reference ($\odot$ multiplies element by element), and the **shift** adds what is new. With the first prompt, the
-# output $F$ is $F_c$, and with the second it is $F_{neg}$:
+# Both images pass through the same small network. Two more layers read the reference $r$ and the text, and compute a
+# **gate**, which chooses what to keep of the reference, and a **shift**, which adds what is new:
 #
 # $$
-# [\text{gate}, \text{shift}] = W_2 \, \mathrm{GELU}(W_1 [r, t] + \text{prompt}), \qquad
-# F = \mathrm{normalize}(\mathrm{sigmoid}(\text{gate}) \odot r + \text{shift}), \qquad
-# F_t = \mathrm{normalize}(y)
+# F_c = \mathrm{normalize}(\mathrm{sigmoid}(\text{gate}) \odot r + \text{shift})
 # $$
+#
+# The anchor comes from the same inputs and the same layers. The only difference is a learned vector, called a
+# **prompt**, that is added to the hidden layer: there is one prompt for $F_c$, and another for $F_{neg}$.
 
 
 # %%
@@ -189,55 +204,19 @@ class Composer(nn.Module):
         self.prompts = nn.Parameter(0.5 * torch.randn(2, 1, hidden))
 
     def compose(self, reference, text):
-        r = self.embed_image(reference)  # [B, width]
+        r = self.embed_image(reference)  # [n, width]
         t = 3 * self.embed_text(text)  # a text that starts quieter than the image is ignored for epochs
         gate, shift = self.second(self.first(torch.cat([r, t], dim=1)) + self.prompts).chunk(2, dim=2)
-        return normalize(gate.sigmoid() * r + shift, dim=2)  # [2, B, width]: Fc and Fneg
+        return normalize(gate.sigmoid() * r + shift, dim=2)  # [2, n, width]: Fc and Fneg
 
     def target(self, image):
-        return normalize(self.embed_image(image), dim=1)  # [B, width]: Ft
-
-
-# %% [markdown] slideshow={"slide_type": "slide"}
-# ## 4. The baseline: InfoNCE
-#
-# The usual way to train such a model is the contrastive loss **InfoNCE**. In a batch of $B$ triplets, each query must
-# pick its own target out of all $B$ targets. The similarities form a $B \times B$ matrix $S$, whose diagonal holds the
-# pairs that the data says belong together. A temperature $\tau$ sharpens the softmax over each row:
-#
-# $$
-# S_{ij} = s(F_{c,i}, F_{t,j}), \qquad
-# p_{ij} = \frac{\exp(S_{ij} / \tau)}{\sum_k \exp(S_{ik} / \tau)}, \qquad
-# L_{\text{InfoNCE}} = -\frac{1}{B} \sum_i \log p_{ii}
-# $$
-
-# %%
-TAU = 0.07
-
-
-def infonce_loss(model, reference, text, target, warming_up):  # InfoNCE makes no use of a warm-up
-    Fc, _ = model.compose(reference, text)
-    S = Fc @ model.target(target).T  # [B, B]
-    return cross_entropy(S / TAU, torch.arange(len(S), device=device))
+        return normalize(self.embed_image(image), dim=1)  # [n, width]: Ft
 
 
 # %% [markdown]
-# (Ignore the argument `warming_up` for now. Only ConeSep's loss uses it, in section 9.)
-#
-# InfoNCE believes every triplet, and pulls every query towards its own target. The model gives that target the
-# probability $p_{ii}$, and the smaller $p_{ii}$ is, the harder the pull. Once the model has learned the task, the
-# triplets with the smallest $p_{ii}$ are the wrong ones. So the model goes on to **memorise** them, one by one.
-
-# %% [markdown] slideshow={"slide_type": "slide"}
-# ## 5. GFQ: which triplets can we trust?
-#
-# A network learns the rule that most examples share before it memorises the exceptions. So early in training, a clean
-# triplet tends to have a high similarity $S_{ii}$, and a wrong triplet a low one. But what counts as low? GFQ measures
-# the similarity that the model gives to nonsense.
-#
-# It makes $K$ random triplets, each from one text of the batch and two images that do not exist. We draw such an
-# image's features from a Gaussian, giving each feature the mean and the standard deviation that it has over the batch's
-# targets. The mean similarity of the random triplets is the **boundary** $\mathbb{B}$ (not the batch size $B$):
+# With a composer, we can measure GFQ's boundary. We make $K$ random triplets, each from one text of the batch and two
+# images that do not exist. We draw such an image's features from a Gaussian, giving each feature the mean and the
+# standard deviation that it has over the batch's targets. Training moves the cone, so we measure anew at every step:
 #
 # $$
 # \mathbb{B} = \frac{1}{K} \sum_{k=1}^{K} s(F_{c,k}^{\text{random}}, F_{t,k}^{\text{random}})
@@ -255,68 +234,38 @@ def boundary(model, text, target):
     return (Fc * model.target(random_target)).sum(dim=1).mean()
 
 
-# %% [markdown] slideshow={"slide_type": "subslide"}
-# Let $x_i$ be the height of a triplet's similarity above the boundary. The triplet's **fidelity** $\mathcal{F}_i$ is a
-# score that grows with this height, and is 0 at the boundary and below. The formula for $\mathcal{F}_i$, given below,
-# peaks at $x = 1/\sqrt{2}$ and then falls. We therefore cap $x$ at that value, so that a closer match never scores
-# less:
+# %% [markdown]
+# ## 4. The baseline: InfoNCE
+#
+# The usual way to train such a model is the contrastive loss **InfoNCE**. Each query must pick its own target out of
+# the batch's $n$ targets. A softmax turns each row of $S$ into probabilities, and a temperature $\tau$ sharpens it:
 #
 # $$
-# x_i = \mathrm{clamp}\left(S_{ii} - \mathbb{B},\ 0,\ 1/\sqrt{2}\right), \qquad \mathcal{F}_i = x_i^2 \, (1 - x_i^2)
-# $$
-
-
-# %%
-def fidelity(matching, level):  # S_ii [B], and the boundary
-    x = (matching - level).clamp(0, 0.5**0.5)
-    return x**2 * (1 - x**2)
-
-
-# %% [markdown] slideshow={"slide_type": "subslide"}
-# GFQ then makes the **clean/noisy partition**. The partition is a guess: a triplet that GFQ calls *noisy* need not be
-# wrong, and one that it calls *clean* may be wrong. A triplet is called clean if its fidelity reaches a threshold,
-# which is $\omega$ times the batch's mean fidelity:
-#
-# $$
-# \text{triplet } i \text{ is clean} \iff \mathcal{F}_i \ge \omega \cdot \frac{1}{B} \sum_j \mathcal{F}_j
+# p_{ij} = \frac{\exp(S_{ij} / \tau)}{\sum_k \exp(S_{ik} / \tau)}, \qquad
+# L_{\text{InfoNCE}} = -\frac{1}{n} \sum_i \log p_{ii}
 # $$
 
 # %%
-OMEGA = 0.5
+TAU = 0.07
 
 
-def partition(fidelities):
-    return fidelities >= OMEGA * fidelities.mean()  # [B], true where clean
+def infonce_loss(model, reference, text, target, epoch):  # the same loss in every epoch
+    Fc, _ = model.compose(reference, text)
+    S = Fc @ model.target(target).T  # [n, n]
+    return cross_entropy(S / TAU, torch.arange(len(S), device=device))
 
-
-# %% [markdown] slideshow={"slide_type": "subslide"}
-# Let us try GFQ on a made-up batch of four triplets, with the boundary at 0.1. Row $i$ of the matrix holds query $i$'s
-# similarity to each of the four targets. The first two queries match their own targets well, and the last two do not.
-
-# %%
-toy_S = torch.tensor(
-    [
-        [0.7, 0.1, 0.0, 0.1],
-        [0.2, 0.6, 0.1, 0.0],
-        [0.0, 0.1, 0.2, 0.5],
-        [0.1, 0.0, 0.1, 0.0],
-    ]
-).to(device)
-toy_fidelity = fidelity(toy_S.diagonal(), 0.1)
-toy_clean = partition(toy_fidelity)
-print("fidelity:", toy_fidelity.cpu(), " clean:", toy_clean.tolist())
 
 # %% [markdown]
-# The mean fidelity is about 0.11, so the threshold is about 0.05, and GFQ keeps the first two triplets. Had all four
-# matched about equally well, it would have kept all four. So GFQ does not need to be told how much of the data is wrong.
-# We will come back to this batch in section 8.
+# InfoNCE believes every triplet, and pulls every query towards its own target. The model gives that target the
+# probability $p_{ii}$, and the smaller $p_{ii}$ is, the harder the pull. Once the model has learned the task, the
+# triplets with the smallest $p_{ii}$ are the wrong ones. So the model goes on to **memorise** them, one by one.
 
-# %% [markdown] slideshow={"slide_type": "slide"}
-# ## 6. NBL: a robust loss, and an anchor for each query
+# %% [markdown]
+# ## 5. NBL: a robust loss, and an anchor for each query
 #
-# NBL has three losses. The first takes the place of InfoNCE. "This query matches its target" is often false in our
-# data, but "this query does not match the *other* targets" is nearly always true. So the **robust loss** only pushes
-# the other pairs apart. It is a mean over a set $R$ of the rows, which will be those that we trust:
+# **Negative Boundary Learning (NBL)** has three losses. The first takes the place of InfoNCE. "This query matches its
+# target" is often false in our data, but "this query does not match the *other* targets" is nearly always true. So the
+# **robust loss** only pushes the other pairs apart. It is a mean over a set $R$ of rows, which will be those we trust:
 #
 # $$
 # L_{\text{robust}}(R) = -\frac{1}{|R|} \sum_{i \in R} \sum_{j \ne i} \log(1 - p_{ij})
@@ -324,7 +273,7 @@ print("fidelity:", toy_fidelity.cpu(), " clean:", toy_clean.tolist())
 
 
 # %%
-def robust_loss(S, rows):  # [B, B], and [B] that is true for the rows of R
+def robust_loss(S, rows):  # [n, n], and [n] that is true for the rows of R
     p = (S / TAU).softmax(dim=1).clamp(max=1 - 1e-6)  # keeps the logarithm finite
     others = 1 - torch.eye(len(S), device=device)
     return -(others * torch.log(1 - p)).sum(dim=1)[rows].mean()
@@ -333,62 +282,55 @@ def robust_loss(S, rows):  # [B, B], and [B] that is true for the rows of R
 # %% [markdown]
 # Each row of $p$ sums to 1, so pushing the others down still raises $p_{ii}$. But the pull towards the given target now
 # fades as $p_{ii}$ nears 0. If a triplet contradicts what the model has learned, the model is free to ignore it.
-
-# %% [markdown] slideshow={"slide_type": "subslide"}
+#
 # The other two losses shape the anchors. Later we will want to move a distrusted query away from its given target.
 # "Away" could be any direction, so NBL learns a definite place for the query to go: its anchor.
 #
-# The **inter loss** is meant to make the anchor retrieve the opposite of what the query retrieves. (Lesson 02 finds
-# that our small model falls well short of this aim.) The loss pushes each anchor away from its own triplet's target,
-# and pulls it towards all the other targets. The sign $t_{ij}$, which has nothing to do with the text $t$, is −1 for a
-# push and +1 for a pull:
+# The **inter loss** is meant to make the anchor retrieve the opposite of what the query retrieves, though lesson 02
+# finds that our small model falls well short of this aim. The loss pushes each anchor away from its own triplet's
+# target, and pulls it towards all the other targets. With $A_{ij} = s(F_{neg,i}, F_{t,j}) / \tau$, it is:
 #
 # $$
-# L_{\text{inter}} = -\frac{1}{B^2} \sum_{i, j} \log \mathrm{sigmoid}\left(\frac{t_{ij} \, s(F_{neg,i}, F_{t,j})}{\tau}\right),
-# \qquad t_{ii} = -1, \quad t_{ij} = +1 \text{ for } j \ne i
+# L_{\text{inter}} = -\frac{1}{n^2} \sum_i \Big( \log \mathrm{sigmoid}(-A_{ii}) + \sum_{j \ne i} \log \mathrm{sigmoid}(A_{ij}) \Big)
 # $$
 
 
 # %%
 def inter_loss(Fneg, Ft):
-    signs = 1 - 2 * torch.eye(len(Ft), device=device)
+    signs = 1 - 2 * torch.eye(len(Ft), device=device)  # -1 on the diagonal, and +1 elsewhere
     return -logsigmoid(signs * (Fneg @ Ft.T) / TAU).mean()
 
 
-# %% [markdown] slideshow={"slide_type": "subslide"}
+# %% [markdown]
 # The **intra loss** keeps each anchor at about a right angle to its own query, so that the anchor cannot become a copy
-# of the query. The loss is zero while their cosine $c_i = s(F_{c,i}, F_{neg,i})$ stays in a narrow band from $\alpha_1$
-# to $\alpha_2$. We chose the band's width ourselves. In the formula, $[z]_+$ means $\max(z, 0)$:
+# of the query. The loss is zero while their cosine $c_i$ stays in a narrow band around 0, whose width is our choice:
 #
 # $$
-# L_{\text{intra}} = \frac{1}{B} \sum_i \left( [c_i - \alpha_2]_+ + [\alpha_1 - c_i]_+ \right),
-# \qquad \alpha_1 = -0.02, \quad \alpha_2 = 0.02
+# L_{\text{intra}} = \frac{1}{n} \sum_i \max(|c_i| - 0.02,\ 0)
 # $$
 
 
 # %%
 def intra_loss(Fc, Fneg):
-    c = (Fc * Fneg).sum(dim=1)  # [B]
-    return ((c - 0.02).relu() + (-0.02 - c).relu()).mean()
+    c = (Fc * Fneg).sum(dim=1)  # [n]
+    return (c.abs() - 0.02).relu().mean()
 
 
-# %% [markdown] slideshow={"slide_type": "slide"}
-# ## 7. Sinkhorn's algorithm: optimal transport in a few lines
+# %% [markdown]
+# ## 6. Sinkhorn's algorithm: optimal transport in a few lines
 #
-# BTU needs one tool. Think of a heap of sand, which we call the *mass*. Suppose that $n$ sources each hold $1/n$ of the
-# mass, and $m$ destinations must each receive $1/m$ of it. Moving mass from source $i$ to destination $j$ costs
-# $C_{ij}$, and some routes are forbidden. A **plan** $P$ says how much mass takes each route, and **optimal transport**
-# looks for the cheapest plan.
+# The third idea needs one tool. Think of a heap of sand, which we call the *mass*. Suppose that $n$ sources each hold
+# $1/n$ of the mass, and $m$ destinations must each receive $1/m$ of it. Moving mass from source $i$ to destination $j$
+# costs $C_{ij}$, and some routes are forbidden. A **plan** $P$ says how much mass takes each route, and **optimal
+# transport** looks for the cheapest plan that gives every row and every column its right sum.
 #
-# We also reward the plan's entropy, $H(P) = -\sum_{i, j} P_{ij} \log P_{ij}$, with a small weight $\varepsilon$. That
-# spreads the mass over routes of similar cost, and it makes the problem quick to solve:
+# We also reward the plan's entropy, with a small weight $\varepsilon$. That spreads the mass over routes of similar
+# cost, and it makes the problem quick to solve:
 #
 # $$
-# P = \arg\min_P \sum_{i, j} P_{ij} C_{ij} - \varepsilon H(P),
-# \qquad \text{where each row sums to } \tfrac{1}{n} \text{ and each column to } \tfrac{1}{m}
+# P = \arg\min_P \sum_{i, j} P_{ij} C_{ij} + \varepsilon \sum_{i, j} P_{ij} \log P_{ij}
 # $$
-
-# %% [markdown] slideshow={"slide_type": "subslide"}
+#
 # The best plan always has a simple form. Start from the matrix $G = \exp(-C / \varepsilon)$, with zeros on the
 # forbidden routes. Then multiply each row $i$ by some number $a_i$, and each column $j$ by some number $b_j$.
 # **Sinkhorn's algorithm** finds the vectors $a$ and $b$ by taking turns. It scales the rows so that their sums are
@@ -398,43 +340,37 @@ def intra_loss(Fc, Fneg):
 # a \leftarrow \frac{1/n}{G b}, \qquad b \leftarrow \frac{1/m}{G^\top a}, \qquad P_{ij} = a_i \, G_{ij} \, b_j
 # $$
 
+
 # %%
-EPSILON = 0.05
-
-
-def sinkhorn(cost, forbidden, iterations=20):  # both [n, m]
+def sinkhorn(cost, forbidden, epsilon, iterations=20):  # both [n, m]
     n, m = cost.shape
-    G = torch.exp(-cost / EPSILON).masked_fill(forbidden, 0)
-    b = torch.ones(m, device=device)
+    G = torch.exp(-cost / epsilon).masked_fill(forbidden, 0)
+    b = cost.new_ones(m)
     for _ in range(iterations):
         a = (1 / n) / (G @ b)
         b = (1 / m) / (G.T @ a)
     return a[:, None] * G * b
 
 
-# %% [markdown] slideshow={"slide_type": "slide"}
-# ## 8. BTU: unlearning the distrusted triplets
+# %% [markdown]
+# ## 7. BTU: unlearning the distrusted triplets
 #
 # By the time GFQ distrusts a triplet, the model may have partly learned it. We could simply push that query and its
-# target apart. But all triplets share the same weights, so the push would also disturb the clean triplets nearby. The
-# paper calls this harm **unlearning backlash**. BTU tries to avoid it by giving every query somewhere to go.
+# target apart. But all triplets share the same weights, so the push would also disturb the correct triplets nearby. The
+# paper calls this harm **unlearning backlash**. **Boundary-based Targeted Unlearning (BTU)** tries to avoid it by giving
+# every query somewhere to go.
 #
-# Each of the $B$ queries has $2B$ possible destinations: the $B$ targets, and then the $B$ anchors. A query's **hard
-# label** puts all of its weight on one destination. If GFQ calls query $i$ clean, it belongs at its own target, in
-# column $i$. If GFQ calls it noisy, it belongs at its own anchor, in column $B + i$. The hard labels form a matrix $L$,
-# which is not a loss, despite its letter:
-#
-# $$
-# L_{i,\,i} = 1 \text{ if triplet } i \text{ is clean}, \qquad L_{i,\,B+i} = 1 \text{ if it is noisy}, \qquad L_{ij} = 0 \text{ elsewhere}
-# $$
+# Each of the $n$ queries has $2n$ possible destinations: the $n$ targets, and then the $n$ anchors. A query's **hard
+# label** puts all of its weight on one of them. That is its own target if GFQ calls it clean, and its own anchor if GFQ
+# calls it noisy.
 
 
 # %%
 def hard_labels(clean):
-    return torch.cat([clean.diag(), (~clean).diag()], dim=1)  # [B, 2B]
+    return torch.cat([clean.diag(), (~clean).diag()], dim=1)  # [n, 2n]
 
 
-# %% [markdown] slideshow={"slide_type": "subslide"}
+# %% [markdown]
 # Hard labels ignore where the queries are now, so BTU softens them with a transport plan from the queries to the
 # destinations. The matrix $Z$ holds each query's similarity to each destination, and the cost is $1 - Z$, so a route is
 # cheap where the similarity is high. Each query has one forbidden route: a noisy query may not go to its own target,
@@ -444,35 +380,27 @@ def hard_labels(clean):
 # $\bar P$, and the rest from the hard label:
 #
 # $$
-# Z = \left[\, s(F_{c,i}, F_{t,j}) \;\middle|\; s(F_{c,i}, F_{neg,j}) \,\right], \qquad
-# P = \mathrm{Sinkhorn}(1 - Z), \qquad
-# Y = \gamma \bar P + (1 - \gamma) L
+# P = \mathrm{Sinkhorn}(1 - Z), \qquad Y = \gamma \bar P + (1 - \gamma) \, Y_{\text{hard}}
 # $$
 
+
 # %%
-GAMMA = 0.7
-
-
 @torch.no_grad()  # labels are what we aim at, so no gradient flows into them
-def soft_labels(Z, clean):
-    plan = sinkhorn(1 - Z, forbidden=hard_labels(~clean))  # [B, 2B]
-    return GAMMA * plan / plan.sum(dim=1, keepdim=True) + (1 - GAMMA) * hard_labels(clean)
+def soft_labels(Z, clean, gamma, epsilon):
+    plan = sinkhorn(1 - Z, hard_labels(~clean), epsilon)  # [n, 2n]
+    return gamma * plan / plan.sum(dim=1, keepdim=True) + (1 - gamma) * hard_labels(clean)
 
 
-# %% [markdown] slideshow={"slide_type": "subslide"}
-# Here are those steps for our made-up batch, with every anchor at a right angle to every query. The four panels show
-# the cost, the scaled plan $\bar P$, the hard labels and the soft labels. Each row is a query, and each column is a
-# destination. Dark means a small value: a cheap route in the first panel, and little weight in the others. A cross
-# marks a forbidden ("closed") route.
+# %% [markdown]
+# Here are the soft labels of our made-up batch from section 1, with every anchor at a right angle to every query.
 
 # %%
 toy_Z = torch.cat([toy_S, torch.zeros_like(toy_S)], dim=1)  # [4, 8]
-toy_forbidden = hard_labels(~toy_clean)
-toy_plan, toy_Y = sinkhorn(1 - toy_Z, toy_forbidden), soft_labels(toy_Z, toy_clean)
-show(btu_plots.labels_figure(toy_Z, toy_forbidden, toy_plan, toy_Y, toy_clean), "tour_labels")
+toy_Y = soft_labels(toy_Z, toy_clean, gamma=0.7, epsilon=0.05)
+style.show(tour_plots.labels_figure(toy_Z, hard_labels(~toy_clean), toy_Y, toy_clean), "tour_labels")
 
 # %% [markdown]
-# Read the soft labels, at the bottom right, row by row. The two clean queries put most of their weight on their own
+# Read the soft labels, on the right, row by row. The two clean queries put most of their weight on their own
 # targets. The two noisy queries put none there, and give a large share to their own anchors instead. The third query
 # resembles the fourth target, and the plan sends part of its weight to that target. A hard label could not do this,
 # because it knows only the query's own target and own anchor.
@@ -480,7 +408,7 @@ show(btu_plots.labels_figure(toy_Z, toy_forbidden, toy_plan, toy_Y, toy_clean), 
 # Every destination must receive the same mass, and half of the destinations are anchors. So half of the whole plan goes
 # to the anchors, and even the clean queries send some weight there.
 
-# %% jupyter={"source_hidden": true} slideshow={"slide_type": "skip"} tags=["hide-input"]
+# %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the findings
 from conesep_course import UNDER_TEST
 
@@ -491,74 +419,73 @@ if UNDER_TEST:  # the plan sends part of its weight to that target
 if UNDER_TEST:  # even the clean queries send some weight there
     assert toy_Y[:2, 4:].sum(dim=1).min() > 0.1
 
-# %% [markdown] slideshow={"slide_type": "subslide"}
-# The **unlearning loss** trains the model's own softmax over the $2B$ destinations to match the soft label. It is the
+# %% [markdown]
+# The **unlearning loss** trains the model's own softmax over the $2n$ destinations to match the soft label. It is the
 # Kullback-Leibler divergence between the two, averaged over the queries:
 #
 # $$
-# L_{\text{ul}} = \frac{1}{B} \sum_i \mathrm{KL}\left(Y_i \,\middle\|\, \mathrm{softmax}(Z_i / \tau)\right)
+# L_{\text{ul}} = \frac{1}{n} \sum_i \mathrm{KL}\left(Y_i \,\middle\|\, \mathrm{softmax}(Z_i / \tau)\right)
 # $$
 
 
 # %%
-def unlearning_loss(Z, clean):
-    return kl_div((Z / TAU).log_softmax(dim=1), soft_labels(Z, clean), reduction="batchmean")
+def unlearning_loss(Z, Y):
+    return kl_div((Z / TAU).log_softmax(dim=1), Y, reduction="batchmean")
 
 
-# %% [markdown] slideshow={"slide_type": "slide"}
-# ## 9. ConeSep's whole loss
+# %% [markdown]
+# ## 8. ConeSep's whole loss
 #
-# An untrained model cannot tell which triplets to trust, and its anchors mean nothing. So training has two stages. In
-# the first few epochs, the **warm-up**, only NBL runs, on every row. After the warm-up, GFQ partitions every batch. The
-# robust loss then learns from the clean rows alone, and the unlearning loss replaces the inter loss. The numbers
-# $\zeta$, $\nu$ and $\kappa$ are the weights of the losses:
+# An untrained model cannot tell which triplets to trust, and its anchors mean nothing. So in the first few epochs, the
+# **warm-up**, only NBL runs, on every row. After the warm-up, GFQ partitions every batch. The robust loss then learns
+# from the clean rows alone, and the unlearning loss replaces the inter loss. The numbers $\zeta$, $\nu$ and $\kappa$
+# are the weights of the losses:
 #
 # $$
-# L_{\text{ConeSep}} = \begin{cases}
-# L_{\text{robust}}(\text{all rows}) + w \, (\zeta L_{\text{intra}} + \nu L_{\text{inter}}) & \text{during the warm-up} \\
-# L_{\text{robust}}(\text{clean rows}) + w \, (\zeta L_{\text{intra}} + \kappa L_{\text{ul}}) & \text{after it}
-# \end{cases}
+# \begin{aligned}
+# \text{during the warm-up:} \quad & L_{\text{robust}}(\text{all rows}) + w \, (\zeta L_{\text{intra}} + \nu L_{\text{inter}}) \\
+# \text{after it:} \quad & L_{\text{robust}}(\text{clean rows}) + w \, (\zeta L_{\text{intra}} + \kappa L_{\text{ul}})
+# \end{aligned}
 # $$
-
-# %% [markdown] slideshow={"slide_type": "subslide"}
+#
 # The factor $w$ is **our addition**, and the paper has $w = 1$. The robust loss pulls in proportion to $p_{ii}$, which
-# is only about $1/B$ in a new network such as ours, so the other losses would drown it. (The paper starts from a
-# pretrained model.) We therefore scale them down by the same amount, with no gradient through the factor:
-#
-# $$
-# w = \frac{1}{B} \sum_i p_{ii}
-# $$
+# is only about $1/n$ in a new network such as ours, so the other losses would drown it. (The paper starts from a
+# pretrained model.) We therefore scale them by $w$, the batch's mean $p_{ii}$, with no gradient through it.
 
 # %%
+WARMUP_EPOCHS, OMEGA, GAMMA, EPSILON = 3, 0.5, 0.7, 0.05
 ZETA, NU, KAPPA = 0.5, 0.5, 0.5
 
 
-def conesep_loss(model, reference, text, target, warming_up):
+def conesep_loss(model, reference, text, target, epoch):
     Fc, Fneg = model.compose(reference, text)
     Ft = model.target(target)
-    S = Fc @ Ft.T  # [B, B]
+    S = Fc @ Ft.T  # [n, n]
     w = (S.detach() / TAU).softmax(dim=1).diagonal().mean()  # our addition
-    if warming_up:
+    if epoch < WARMUP_EPOCHS:
         every_row = torch.ones(len(S), dtype=torch.bool, device=device)
         return robust_loss(S, every_row) + w * (ZETA * intra_loss(Fc, Fneg) + NU * inter_loss(Fneg, Ft))
-    clean = partition(fidelity(S.diagonal().detach(), boundary(model, text, target)))
-    Z = torch.cat([S, Fc @ Fneg.T], dim=1)  # [B, 2B]
-    return robust_loss(S, clean) + w * (ZETA * intra_loss(Fc, Fneg) + KAPPA * unlearning_loss(Z, clean))
+    clean = partition(fidelity(S.diagonal().detach(), boundary(model, text, target)), OMEGA)
+    Z = torch.cat([S, Fc @ Fneg.T], dim=1)  # [n, 2n]
+    Y = soft_labels(Z, clean, GAMMA, EPSILON)
+    return robust_loss(S, clean) + w * (ZETA * intra_loss(Fc, Fneg) + KAPPA * unlearning_loss(Z, Y))
 
 
-# %% [markdown] slideshow={"slide_type": "skip"}
-# That is all of ConeSep. The folded cell below proves that it is the same method as the one in the course's library,
-# which the other lessons use. It gives both the same batch, and compares the losses and the gradients in both stages.
+style.show(overview.method_figure(), "tour_method")
+
+# %% [markdown]
+# That is all of ConeSep, and the figure shows how its parts meet. The folded cell below checks that our losses and
+# gradients equal those of the course's library, which the other lessons use.
 # If you change the maths in one of the functions above, that cell fails, and you can carry on from the cell after it.
 
-# %% jupyter={"source_hidden": true} slideshow={"slide_type": "skip"} tags=["hide-input"]
+# %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Proof that our loss and its gradients equal the library's
 from torch.testing import assert_close
 
 from conesep_lib import ConeSepLoss, gfq, nbl
 
 
-def library_loss(model, reference, text, target, warming_up):
+def library_loss(model, reference, text, target, epoch):
     """It draws its random numbers in the same order as ours, so one seed gives both the same dropout and boundary."""
     Fc, Fneg = model.compose(reference, text)
     Ft = model.target(target)
@@ -566,12 +493,12 @@ def library_loss(model, reference, text, target, warming_up):
     random_Fc, _ = model.compose(random_reference, text[torch.randint(len(text), [K])])
     level = gfq.boundary(random_Fc, model.target(random_target))
     criterion = ConeSepLoss(tau=TAU, omega=OMEGA, kappa=KAPPA, zeta=ZETA, nu=NU, gamma=GAMMA, epsilon=EPSILON)
-    return criterion(Fc, Ft, Fneg, warming_up, level)
+    return criterion(Fc, Ft, Fneg, epoch < WARMUP_EPOCHS, level)
 
 
-def loss_and_gradients(loss_function, model, batch, warming_up):
+def loss_and_gradients(loss_function, model, batch, epoch):
     torch.manual_seed(0)
-    loss = loss_function(model, *batch, warming_up)
+    loss = loss_function(model, *batch, epoch)
     return loss.detach(), torch.autograd.grad(loss, list(model.parameters()))
 
 
@@ -580,9 +507,9 @@ def prove():
     model = Composer().to(device)
     reference, text, target = triplets[:: len(triplets) // 32].T
     batch = images[reference], texts[text], images[target]
-    for warming_up in (True, False):
-        ours = loss_and_gradients(conesep_loss, model, batch, warming_up)
-        assert_close(ours, loss_and_gradients(library_loss, model, batch, warming_up), rtol=1e-4, atol=1e-5)
+    for epoch in (0, WARMUP_EPOCHS):
+        ours = loss_and_gradients(conesep_loss, model, batch, epoch)
+        assert_close(ours, loss_and_gradients(library_loss, model, batch, epoch), rtol=1e-4, atol=1e-5)
 
     # An untrained model reaches only some cosines, so compare the two piecewise functions over all of them.
     cosines = torch.linspace(-1, 1, 201)
@@ -593,16 +520,13 @@ def prove():
 prove()
 print("Our loss and its gradients equal the library's, during the warm-up and after it.")
 
-# %% [markdown] slideshow={"slide_type": "slide"}
-# ## 10. Searching, and measuring the search
+# %% [markdown]
+# ## 9. Training and searching
 #
-# We test on queries about garments that the model has never seen. These queries are always clean. For each query we
+# We test on queries about garments that the model has never seen, and these queries are all correct. For each query we
 # rank the **gallery**, the collection of images being searched, and leave out the query's own reference. The anchors
-# play no part, so ConeSep adds nothing to the cost of a search. Our measure is **recall at 5**:
-#
-# $$
-# \text{R@5} = 100 \cdot \frac{\text{queries whose target is among the 5 images of highest } s(F_c, F_t)}{\text{all queries}}
-# $$
+# play no part, so ConeSep adds nothing to the cost of a search. Our measure is **recall at 5**, or R@5: the percentage
+# of queries whose target is among the first five images.
 
 # %%
 queries = dataset.evaluation[0].triplets  # [Q, 3]
@@ -622,52 +546,51 @@ def recall(found):
     return 100 * (found == queries[:, [2]]).any(dim=1).float().mean().item()
 
 
-# %% [markdown] slideshow={"slide_type": "slide"}
-# ## 11. The training loop
-#
-# The loop is an ordinary one: AdamW, with a learning rate that rises and then falls. Both losses get the same starting
-# weights and the same settings, which are the library's defaults. We record R@5 after each epoch in order to plot it,
-# but we always keep the last epoch's model. Picking the best epoch would let the test queries shape the model.
+# %% [markdown]
+# The training loop is an ordinary one: AdamW, with a learning rate that rises and then falls. Every run gets the same
+# starting weights and the library's default settings. We record R@5 after each epoch in order to plot it, but we always
+# keep the last epoch's model. Picking the best epoch would let the test queries shape the model.
 
 # %%
-EPOCHS, WARMUP_EPOCHS, BATCH_SIZE, LEARNING_RATE = 20, 3, 128, 2e-3
+EPOCHS, BATCH_SIZE, LEARNING_RATE = 20, 128, 2e-3
 
 
-def train(loss_function):
+def train(loss_function, epochs):
     torch.manual_seed(SEED)
     model, recalls = Composer().to(device), []
     batches = torch.utils.data.DataLoader(triplets, BATCH_SIZE, shuffle=True, drop_last=True)
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.98), weight_decay=0.05, fused=True)
-    steps = EPOCHS * len(batches)
+    steps = epochs * len(batches)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, LEARNING_RATE, steps, cycle_momentum=False)
-    for epoch in range(EPOCHS):
+    for epoch in range(epochs):
         model.train()
         for batch in batches:
             reference, text, target = images[batch[:, 0]], texts[batch[:, 1]], images[batch[:, 2]]
             optimizer.zero_grad()
-            loss_function(model, reference, text, target, warming_up=epoch < WARMUP_EPOCHS).backward()
+            loss_function(model, reference, text, target, epoch).backward()
             optimizer.step()
             schedule.step()
         recalls.append(recall(search(model)))
     return model, recalls
 
 
-# %% [markdown] slideshow={"slide_type": "subslide"}
-# Now we train one model with each loss. This is the only cell that makes you wait.
+# %% [markdown]
+# Now we train one model with each loss. The simplest defence against memorising is to stop early, so a fair comparison
+# needs a third run, in which InfoNCE gets only five epochs. This is the only cell that makes you wait.
 
 # %% tags=["nbval-ignore-output"]
-conesep, conesep_recalls = train(conesep_loss)
-infonce, infonce_recalls = train(infonce_loss)
-print(f"Last epoch: ConeSep {conesep_recalls[-1]:.1f}, InfoNCE {infonce_recalls[-1]:.1f}")
-print(f"InfoNCE at its best epoch: {max(infonce_recalls):.1f}")
-show(tour_plots.recall_figure({"ConeSep": conesep_recalls, "InfoNCE": infonce_recalls}, SIGMA), "tour_recall")
+conesep, conesep_recalls = train(conesep_loss, EPOCHS)
+infonce, infonce_recalls = train(infonce_loss, EPOCHS)
+early_recalls = train(infonce_loss, epochs=5)[1]
+curves = {"ConeSep": conesep_recalls, "InfoNCE": infonce_recalls, "InfoNCE, stopped early": early_recalls}
+style.show(tour_plots.recall_figure(curves, SIGMA), "tour_recall")
 
 # %% [markdown]
 # InfoNCE starts faster, but its recall stops rising before training is half done. ConeSep keeps improving, and ends
-# about 25 points higher. That is one seed, and it overstates the gain, because InfoNCE does better in a shorter run.
-# Section 13 comes back to this.
+# about 25 points higher. That gap overstates the gain, because merely stopping InfoNCE early wins back about 7 of
+# those points. With more noise, stopping early wins back a larger share.
 
-# %% jupyter={"source_hidden": true} slideshow={"slide_type": "skip"} tags=["hide-input"]
+# %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the findings
 if UNDER_TEST:  # InfoNCE starts faster
     assert infonce_recalls[0] > conesep_recalls[0]
@@ -675,12 +598,14 @@ if UNDER_TEST:  # its recall stops rising before training is half done
     assert infonce_recalls[-1] < max(infonce_recalls[: EPOCHS // 2]) + 2
 if UNDER_TEST:  # ConeSep keeps improving, and ends about 25 points higher
     assert conesep_recalls[-1] > max(conesep_recalls[EPOCHS // 3], infonce_recalls[-1] + 20)
+if UNDER_TEST:  # merely stopping InfoNCE early wins back about 7 of those points
+    assert 3 < early_recalls[-1] - infonce_recalls[-1] < 11
 
-# %% [markdown] slideshow={"slide_type": "slide"}
-# ## 12. What the two models learned
+# %% [markdown]
+# ## 10. What the two models learned
 #
-# To see where the gap comes from, we ask each model how well every *training* triplet fits. We compute $S_{ii}$ for
-# each triplet, and use our record of the noise to plot the clean and the wrong triplets separately.
+# To see where the gap comes from, we ask the two fully trained models how well every *training* triplet fits. We
+# compute $S_{ii}$ for each triplet, and use our record of the noise to plot the clean and the wrong ones separately.
 
 
 # %%
@@ -691,16 +616,14 @@ def matching_similarity(model):
 
 
 similarities = {"ConeSep": matching_similarity(conesep), "InfoNCE": matching_similarity(infonce)}
-
-# %% slideshow={"slide_type": "subslide"}
-show(tour_plots.similarity_figure(similarities, is_wrong), "tour_similarity")
+style.show(tour_plots.similarity_figure(similarities, is_wrong), "tour_similarity")
 
 # %% [markdown]
 # InfoNCE fits the wrong triplets almost as closely as the clean ones: it has memorised them. ConeSep leaves most of the
 # wrong triplets far behind, although nobody told it which they were. It does not catch them all: the orange bump on the
 # right is wrong triplets that it has learned like clean ones.
 
-# %% jupyter={"source_hidden": true} slideshow={"slide_type": "skip"} tags=["hide-input"]
+# %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the findings
 separation = {name: values[~is_wrong].mean() - values[is_wrong].mean() for name, values in similarities.items()}
 if UNDER_TEST:  # InfoNCE fits the wrong triplets almost as closely as the clean ones
@@ -708,74 +631,68 @@ if UNDER_TEST:  # InfoNCE fits the wrong triplets almost as closely as the clean
 if UNDER_TEST:  # ConeSep leaves most of the wrong triplets far behind, but does not catch them all
     assert separation["ConeSep"] > 0.4 and (similarities["ConeSep"][is_wrong] > 0.5).float().mean() > 0.1
 
-# %% [markdown] slideshow={"slide_type": "slide"}
-# ## 13. How far does this result carry?
+# %% [markdown]
+# Here is what each model finds for the first test query. The right answer stands on the far right, and has a blue frame
+# wherever it appears. An amber frame marks an image that would please the shopper just as much, but counts as a miss.
+# One query proves nothing, so try some others.
+
+# %%
+EXAMPLES = [0]  # any numbers from 0 to 1649
+retrieved = {"ConeSep": search(conesep), "InfoNCE": search(infonce)}
+style.show(pictures.retrieval_figure(dataset, retrieved, EXAMPLES, "What each model finds"), "tour_retrieval")
+
+# %% [markdown]
+# ## 11. How far does this result carry?
 #
 # One run on one dataset proves little, and ours flatters ConeSep in three ways.
 #
-# - **The baseline trained for too long.** The simplest remedy for memorising is to stop early. With a short schedule,
-#   InfoNCE recovers part of the gap at $\sigma = 0.5$, and most of it at $\sigma = 0.8$. So a lead over InfoNCE's last
-#   epoch overstates the gain. The library's baseline `infonce_early` chooses its own number of epochs.
-# - **The robust loss does most of the work.** Much of the gap remains without GFQ and BTU, as you can find out under
-#   "Things to try".
+# - **Stopping early can give much of the gain.** We chose $\sigma = 0.5$, where ConeSep stays well ahead of a short run
+#   of InfoNCE. At $\sigma = 0.8$, that short run closes over half of the gap, with no new loss at all. So judge ConeSep
+#   against the library's baseline `infonce_early`, which chooses its own number of epochs.
+# - **The robust loss does most of the work.** Most of the gap remains without GFQ and BTU.
 # - **Wardrobe is easy to memorise.** Our composer starts from nothing. Over a backbone that already matches images with
 #   texts, wrong triplets do less harm, and there is less to gain.
 #
-# Lesson 05 measures all three over several seeds, with error bars, and on real photographs too.
+# [Lesson 05](05_benchmark.ipynb) measures all three over several seeds, with error bars, and on real photographs too.
 # Our models are far smaller than the paper's, so our runs can neither confirm nor refute the paper's own results.
 
-# %% [markdown] slideshow={"slide_type": "slide"}
-# ## 14. Retrieval examples
-#
-# Finally we search with both models. Each pair of rows below is one test query, with the five images that each model
-# ranks highest. We chose the queries for their variety of garments, not for their results. The reference is on the
-# left, and the right answer is shown apart on the far right. A blue frame marks that target wherever it appears. An
-# amber frame marks another image that would please the shopper just as much, but that counts as a miss.
-
-# %% slideshow={"slide_type": "subslide"}
-EXAMPLES = [0, 100, 800]  # try any numbers from 0 to 1649
-retrieved = {"ConeSep": search(conesep), "InfoNCE": search(infonce)}
-show(pictures.retrieval_figure(dataset, retrieved, EXAMPLES, "What each model finds in wardrobe"), "tour_retrieval")
-
-# %% [markdown] slideshow={"slide_type": "slide"}
+# %% [markdown]
 # ## Things to try
 #
 # Write down your prediction first. Then make the change, and run the notebook again from the top.
 #
-# 1. Set `EPOCHS` to 5, so that InfoNCE stops before it has memorised much. How does it compare with its long run, and
-#    with ConeSep's long run?
+# 1. Set `SIGMA` to 0.8. How much of ConeSep's gain does InfoNCE get just by stopping early?
 # 2. Set both `OMEGA` and `KAPPA` to 0, which switches off GFQ and BTU. How much of the gap is left?
 # 3. Set `SIGMA` to 0. What does GFQ's threshold do when nothing is wrong, and what happens to the gap?
-
-# %% [markdown] slideshow={"slide_type": "skip"}
+#
 # <details><summary>Solution: what to expect</summary>
 #
 # These figures are from one seed.
 #
-# 1. InfoNCE's R@5 is about 44 after the short run, which is above its long run, but still well below ConeSep's.
-# 2. Most of the gap remains, with an R@5 of about 59. The robust loss is still there, and it already ignores the
+# 1. InfoNCE ends at about 18 and ConeSep at about 33. Stopping early reaches about 26, which is over half of the gain.
+# 2. Most of the gap remains, with an R@5 of about 60. The robust loss is still there, and it already ignores the
 #    triplets that contradict what the model has learned.
 # 3. The fidelities are all close to their mean, so the threshold keeps nearly every triplet. There is nothing to gain,
 #    and the two losses end close together.
 #
 # </details>
 
-# %% [markdown] slideshow={"slide_type": "skip"}
+# %% [markdown]
 # ## Where to go next
 #
-# The lessons take each step slowly, with exercises, and test what this tour has only stated. Read them by number,
-# starting with [lesson 00](00_ntc_noise.ipynb). Lessons 00 to 05 cover the paper, and lessons 06 to 08 cover practice
-# and ideas beyond the paper.
+# The lessons take each step slowly, with exercises, and test what this tour has only stated. Read them by number.
+# Lessons 00 to 05 cover the paper, and lessons 06 to 08 cover practice and ideas beyond the paper.
 #
-# | sections of the tour | lesson |
+# | topic | lesson |
 # | --- | --- |
-# | 1 to 4: noise and memorisation | [00](00_ntc_noise.ipynb) |
-# | 5: GFQ | [01](01_gfq_geometry.ipynb) |
-# | 6: NBL | [02](02_nbl_negative_composition.ipynb) |
-# | 7: Sinkhorn's algorithm | [03](03_sinkhorn.ipynb) |
-# | 8 to 12: BTU and training | [04](04_train.ipynb) |
-# | 13: error bars, controls and other methods | [05](05_benchmark.ipynb) |
+# | noise and memorisation | [00](00_ntc_noise.ipynb) |
+# | the cone, and GFQ | [01](01_gfq_geometry.ipynb) |
+# | the robust loss and the anchors | [02](02_nbl_negative_composition.ipynb) |
+# | Sinkhorn's algorithm | [03](03_sinkhorn.ipynb) |
+# | BTU and training | [04](04_train.ipynb) |
+# | error bars, controls and other methods | [05](05_benchmark.ipynb) |
 #
 # We did not have the paper's full text. We built the method from a summary of the paper, its diagram of the method, and
-# another reader's public notes, which restate its equations. The authors' code differs from those sources in several
-# places. [The page on the paper](../docs/paper.md) lists each difference, and the choice that we made.
+# another reader's public notes, which restate its equations. The sketch of the cone is our own reading of them. The
+# authors' code differs from those sources in several places. [The page on the paper](../docs/paper.md) lists each
+# difference, and the choice that we made.

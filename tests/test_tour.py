@@ -7,7 +7,6 @@ import jupytext
 import pytest
 import torch
 from lesson_tools import NOTEBOOKS, names_of
-from nbconvert import SlidesExporter
 
 from conesep_lib import Config
 
@@ -69,14 +68,14 @@ def test_the_proof_passes():
     ("right", "wrong"),
     [
         ("1 - 2 * torch.eye", "2 * torch.eye"),  # the warm-up alone
-        ("(-0.02 - c)", "(0.02 - c)"),
+        ("c.abs() - 0.02", "c - 0.02"),
         ("torch.log(1 - p)", "torch.log(1 + p)"),
         ("(matching - level)", "(matching + level)"),
         ("target.mean(dim=0) + ", ""),
         ("fidelities.mean()", "fidelities.max()"),
         ("robust_loss(S, clean)", "robust_loss(S, clean | ~clean)"),
         ("S.detach() / TAU", "S / TAU"),  # a gradient through w
-        ("forbidden=hard_labels(~clean)", "forbidden=hard_labels(clean)"),
+        ("1 - Z, hard_labels(~clean)", "1 - Z, hard_labels(clean)"),
         ("Fc @ Fneg.T], dim=1", "Fneg @ Fc.T], dim=1"),
         ("iterations=20", "iterations=2"),
         ("@torch.no_grad()  # labels", "# labels"),  # the same loss, but another gradient
@@ -88,10 +87,16 @@ def test_the_proof_fails_when_the_maths_is_wrong(right, wrong):
         exec(PROOF, definitions(CODE.replace(right, wrong)))
 
 
-@pytest.mark.slow
-def test_the_slides_show_every_figure_and_no_folded_cell():
-    page, _ = SlidesExporter().from_filename(str(NOTEBOOKS / "tour.ipynb"))
-    text = re.sub(r"<[^>]*>", "", page)
-    assert page.count('src="data:image/png') == CODE.count("show(") and "def conesep_loss" in text
-    assert [source for source in FOLDED if source.splitlines()[0] in text] == []
-    assert page.count("<section") > 30 and not re.search(r'href="[^"]*\.(ipynb|md)"', page)
+def test_the_made_up_batch_is_what_the_text_says_whatever_the_constants():
+    names = definitions(CODE)
+    names |= {name: 0 for name in names if name.isupper()}
+    for source in VISIBLE:
+        if source.startswith("toy_"):
+            exec(source.partition("style.show")[0], names)
+    assert names["toy_clean"].tolist() == [True, True, False, False] and names["toy_Y"][2, 3] > 0.2
+
+
+def test_gfq_and_the_cone_come_first():
+    opening = "\n".join(cell.source for cell in CELLS).partition("$$")[0]
+    assert "GFQ" in re.search(r"^## .*", opening, re.MULTILINE)[0] and "cone_figure" in opening
+    assert len(opening.split()) < 400  # about two screens, with the figure

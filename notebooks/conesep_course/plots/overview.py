@@ -85,7 +85,7 @@ def _batch(canvas: Axes) -> None:
         canvas.text(1.225, y + 0.36, "is a bag" if place == 1 else dataset.texts[text], ha="center", fontsize=9)
         _arrow(canvas, (0.9, y + 0.25), (1.55, y + 0.25), NOISY if place % 2 else CLEAN)
         if place % 2:
-            canvas.text(1.225, y + 0.03, "wrong", ha="center", color=NOISY, fontsize=8)
+            canvas.text(1.225, y + 0.03, "wrong", ha="center", color=NOISY, fontsize=8.5)
 
 
 def _split(canvas: Axes, colours: list[str]) -> None:
