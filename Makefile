@@ -30,10 +30,9 @@ site: $(READY)  ## the lessons, from their saved outputs, and the docs as a webs
 	$(BIN)/pip install --quiet -e ".[site]"
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs/site . build/site
 
-slides: $(READY)  ## the tour, from its saved outputs, as slides in build/slides/
-	$(BIN)/jupyter nbconvert notebooks/tour.ipynb --to slides --output-dir build/slides --no-prompt \
-	--SlidesExporter.reveal_width=1500 --SlidesExporter.reveal_height=960 \
-	--SlidesExporter.reveal_number=c/t --SlidesExporter.reveal_transition=none
+slides: $(READY)  ## the tour's slides, with its saved figures, in build/slides/
+	mkdir -p build/slides
+	$(BIN)/python notebooks/slides/build.py build/slides/tour.slides.html
 
 assignment: $(READY)  ## the student's copy and the autograder, in build/assignment/
 	mkdir -p build/assignment/source
