@@ -17,6 +17,7 @@ html_show_copyright = False
 myst_enable_extensions = ["dollarmath"]
 myst_dmath_double_inline = True
 myst_heading_anchors = 3
+mathjax4_config = {"output": {"displayOverflow": "linebreak"}}  # a formula wider than the page wraps
 nb_execution_mode = "off"
 nb_render_markdown_format = "myst"
 nb_output_stderr = "remove"
@@ -29,7 +30,7 @@ def add_contents(app: Any, name: str, source: list[str]) -> None:
     numbered = sorted(path.stem for path in Path(app.srcdir).glob("notebooks/[0-9][0-9]_*.ipynb"))
     tables = "\n".join(line for line in source[0].splitlines() if line.startswith("|"))
     lessons = [f"notebooks/{lesson}" for lesson in ["tour", *numbered]]
-    docs = list(dict.fromkeys(re.findall(r"\]\((docs/[\w-]+)\.", tables)))
+    docs = list(dict.fromkeys(["docs/method", *re.findall(r"\]\((docs/[\w-]+)\.", tables)]))
     for caption, pages in {"Lessons": lessons, "Docs": docs}.items():
         source[0] += "\n".join(["", "```{toctree}", ":hidden:", f":caption: {caption}", "", *pages, "```", ""])
 
@@ -42,6 +43,13 @@ def describe_figures(app: Any, page: nodes.document, name: str) -> None:
                 figure["alt"] = image.info["Description"]
 
 
+def drop_empty_boxes(app: Any, page: nodes.document, name: str) -> None:
+    """A saved widget leaves an output with no text, which would be drawn as an empty box."""
+    for box in list(page.findall(nodes.literal_block)):
+        if not box.astext().strip():
+            box.parent.remove(box)
+
+
 def add_index(app: Any, error: Exception | None) -> None:
     if not error:
         shutil.copy(Path(app.outdir, "README.html"), Path(app.outdir, "index.html"))
@@ -50,4 +58,5 @@ def add_index(app: Any, error: Exception | None) -> None:
 def setup(app: Any) -> None:
     app.connect("source-read", add_contents)
     app.connect("doctree-resolved", describe_figures)
+    app.connect("doctree-resolved", drop_empty_boxes)
     app.connect("build-finished", add_index)

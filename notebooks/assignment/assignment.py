@@ -273,12 +273,12 @@ def test_sinkhorn_against_float64_at_a_tiny_epsilon(torch, sinkhorn):
 # Row $i$ of `Z` holds query $i$'s similarities to the $n$ targets, and then to the $n$ anchors. Return the soft labels
 # $Y$, in these steps.
 #
-# 1. The hard label $Y^{\text{hard}}$ has one 1 in each row: at the query's own target if the triplet is clean, and
+# 1. The hard label $Y_{\text{hard}}$ has one 1 in each row: at the query's own target if the triplet is clean, and
 #    at its own anchor if the triplet is noisy. The other of those two routes is forbidden.
 # 2. Each query holds a mass of $1/n$. The anchors together receive `anchor_share` of all the mass, and the targets
 #    receive the rest, in equal parts within each group. The paper's share is 0.5.
 # 3. Find the plan $P$ for the cost $1 - Z$, with 20 iterations of your `sinkhorn`.
-# 4. Scale each row of $P$ to sum to 1, which gives $\bar P$. Then $Y = \gamma \bar P + (1 - \gamma) \, Y^{\text{hard}}$.
+# 4. Scale each row of $P$ to sum to 1, which gives $\bar P$. Then $Y = \gamma \bar P + (1 - \gamma) \, Y_{\text{hard}}$.
 
 # %% [raw]
 # # BEGIN SOLUTION
