@@ -20,36 +20,22 @@
 # Suppose that a model gives a training example a cosine similarity of 0.2. Is the example a match or a mistake? We
 # cannot say until we know what similarity the model gives to inputs that are completely unrelated.
 #
-# ConeSep, the method that this course teaches, learns image search from data that is partly wrong. Its first module,
-# **Geometric Fidelity Quantization** (GFQ), measures the similarity of unrelated inputs, and uses that level to divide
-# every batch into clean and noisy examples. (Despite its name, GFQ has nothing to do with storing weights in fewer
-# bits.) In this lesson we build GFQ in a dozen lines, measure how well it works, and find out where it fails.
+# ConeSep's first module, **Geometric Fidelity Quantization** (GFQ), measures the similarity of unrelated inputs, and
+# uses that level to divide every batch into clean and noisy examples. In this lesson we build GFQ in a dozen lines,
+# measure how well it works, and find out where it fails.
 #
-# **You will be able to** measure what "unrelated" means in an embedding space, implement GFQ, compare it with other ways
-# to select clean examples, and explain what makes a good boundary.
+# **You will be able to** explain the cone in ConeSep's name, implement GFQ, fit a mixture of two Gaussians, and compare
+# two ways to select clean examples.
 #
-# **This lesson assumes** PyTorch and [lesson 00](00_ntc_noise.ipynb), whose main terms we recall below. **It
-# takes** about 35 minutes to read, and under a minute to run once the image features are cached.
-# [The glossary](../docs/glossary.md) lists every symbol.
+# **This lesson assumes** PyTorch and [lesson 00](00_ntc_noise.ipynb). As there, the *composer* turns a triplet's
+# reference and text into a unit vector $F_c$, the query, and its target into a unit vector $F_t$. In a batch,
+# $S_{ij} = s(F_{c,i}, F_{t,j})$ is the cosine of query $i$ with target $j$. [The glossary](../docs/glossary.md) lists
+# every symbol. **It takes** about 35 minutes to read, and under a minute to run.
 #
 # **To experiment,** change `SIGMA` or `EPOCHS`, and then run all the cells below. The text describes the default
-# constants, and a widget keeps the values that it was made with.
+# constants and one seed.
 #
-# ## What you need from lesson 00
-#
-# - A training example is a **triplet**: a reference image, a text that asks for a change, and the target image that
-#   results. An example is a red dress, "is blue instead", and a blue dress.
-# - Our dataset is **wardrobe**: 6,000 training triplets of garments, with generated colours, patterns and texts. We
-#   corrupt a share $\sigma$ of the triplets, by replacing one of their three parts with a part of another triplet. We
-#   call these triplets **wrong**, and the others **clean**.
-# - A frozen **backbone** turns images and texts into features. We use the backbone called `small`, which is ResNet-18
-#   for images and MiniLM for texts.
-# - The **composer** is the small network that we train on those features. It turns the reference and the text into a
-#   unit vector $F_c$, the query, and it turns the target into a unit vector $F_t$.
-# - The cosine similarity of the two vectors is $s(F_c, F_t)$. In a batch of $B$ triplets, $S_{ij}$ is the similarity of
-#   query $i$ with target $j$, so $S_{ii}$ is the similarity of triplet $i$'s query with its own target.
-#
-# The diagram below shows where GFQ stands in ConeSep. The faded boxes are the subjects of lessons 02 to 04.
+# The diagram shows where GFQ stands in ConeSep. The faded boxes are the subjects of lessons 02 to 04.
 
 # %%
 import math
@@ -77,42 +63,15 @@ def seeded(seed=0):  # each use starts afresh, so a cell gives the same result w
 show(method_figure("GFQ"), "01_overview")
 
 # %% [markdown]
-# ## 1. The similarity of unrelated vectors
-#
-# ### Random directions are nearly orthogonal
+# ## 1. The cone: unrelated vectors are not at right angles
 #
 # You might expect two unrelated vectors to have a cosine of 0. For directions that are drawn uniformly at random, that
-# is right on average, and we can also work out how far from 0 the cosine usually is.
-#
-# Draw two unit vectors $u$ and $v$ in $D$ dimensions. Rotating both vectors does not change their cosine, so we may
-# rotate until $u$ lies along the first axis. The cosine is then simply $v_1$, the first coordinate of $v$. This
-# coordinate is as likely to be negative as positive, so its mean is 0. The $D$ squares $v_1^2, \dots, v_D^2$ add up to
-# 1, and no coordinate is special, so each square has the mean $1/D$. Writing $\mathbb{E}$ for the mean and
-# $\mathrm{Var}$ for the variance, we have
-#
-# $$
-# \mathbb{E}[s(u, v)] = 0, \qquad \mathrm{Var}[s(u, v)] = \frac{1}{D} .
-# $$
-#
-# Let us confirm both formulas by sampling.
-
-# %%
-random_cosines = {}
-for width in (3, 16, 128):
-    u, v = normalize(torch.randn(2, 20_000, width, generator=seeded()), dim=2)
-    cosine = random_cosines[f"D = {width}"] = (u * v).sum(1)
-    assert abs(cosine.mean()) < 0.02
-    assert_close(cosine.var().item(), 1 / width, rtol=0.05, atol=0)
-
-# %% [markdown]
-# Our composer's vectors have $D = 128$ dimensions. There, the cosine of two random vectors has a standard deviation of
-# $1/\sqrt{128} \approx 0.09$, so the vectors are *nearly orthogonal*.
-#
-# ### Learned features fill a cone
+# is nearly right. In $D$ dimensions their cosine has a mean of 0 and a standard deviation of $1/\sqrt{D}$, which is
+# only 0.03 for the 960 numbers of our image features.
 #
 # The features of a neural network are not random directions, however. To see the difference, we load wardrobe with half
-# of its triplets corrupted, pair its images at random, and compute the cosines of their backbone features. We do this
-# twice: once with the features as they are, and once after subtracting their mean.
+# of its triplets corrupted, pair its images at random, and compute the cosines of their backbone features. We also
+# measure the angle between each image's features and the mean of them all.
 
 # %% tags=["nbval-ignore-output"]
 SIGMA = 0.5  # the share of the triplets that we corrupt
@@ -130,33 +89,27 @@ def unrelated_cosines(first, second):
     return (normalize(first, dim=1) * normalize(shuffled, dim=1)).sum(1)
 
 
-images = everything.target
-centred = images - images.mean(0)
-image_cosines = {
-    "mean subtracted": unrelated_cosines(centred, centred),
-    "as they are": unrelated_cosines(images, images),
-}
-
-groups = {"Random directions": random_cosines, "Wardrobe's image features, from the small backbone": image_cosines}
-show(
-    plots.cosine_histograms("Random directions are nearly orthogonal; a network's features are not", groups), "01_cones"
-)
+images = everything.target  # [N, 960]
+vectors = {"random directions": torch.randn(images.shape, generator=seeded()), "image features": images}
+unrelated = {name: unrelated_cosines(each, each) for name, each in vectors.items()}
+axis = normalize(images.mean(0), dim=0)
+angles = {name: (normalize(each, dim=1) @ axis).acos() for name, each in vectors.items()}
+show(plots.cone_figure(angles, unrelated), "01_cones")
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
 if UNDER_TEST:
-    assert image_cosines["as they are"].mean() > 0.6 and images.min() >= 0
-    assert abs(image_cosines["mean subtracted"].mean()) < 0.1
+    assert 0.72 < unrelated["image features"].mean() < 0.84 and images.min() >= 0
+    assert 25 < angles["image features"].mean().rad2deg() < 33
+    assert abs(unrelated["random directions"].mean()) < 0.005
+    assert_close(unrelated["random directions"].std().item(), 960**-0.5, rtol=0.05, atol=0)
 
 # %% [markdown]
-# The left panel shows random directions: the more dimensions, the closer the cosines are to 0. The right panel shows
-# the backbone's features, where two unrelated garments have a cosine near 0.8. There are two reasons. The features come
-# out of a ReLU, so none of their coordinates is negative. And all of our images have a white background and much else
-# in common.
-#
-# Each feature vector is therefore the sum of a large part that all images share and a smaller part of its own. Vectors
-# like these fill a narrow **cone** around their mean vector, which we call the cone's *axis*. When we subtract the mean
-# (the grey histogram), the cosines average about 0 again.
+# On the left, each line is one vector, drawn at its true angle from the mean of the features. Random directions lie at
+# right angles to that mean. The features all lie about 30° from it, so they fill a narrow **cone**, whose *axis* is the
+# mean. They have so much in common because they come out of a ReLU, which leaves no coordinate negative, and because
+# all our images show one garment on a white background. The right panel shows the consequence: two unrelated garments
+# have a cosine near 0.8.
 #
 # The queries can fill one cone and the targets another. What similarity should we then expect between a query and a
 # target that have nothing to do with each other? We call this similarity the **chance level**. An unrelated query and
@@ -182,10 +135,10 @@ print(f"The chance level in the made-up cones is {chance:.1f}")
 # means nothing until we compare it with the chance level. And we cannot measure that level just once, because training
 # moves the cones. GFQ therefore takes a new measurement at every training step.
 #
-# ## 2. GFQ, step by step
+# That is how we read the name ConeSep: it *separates* clean triplets from wrong ones by measuring against the *cone* in
+# which unrelated inputs lie.
 #
-# GFQ has three steps. It estimates the similarity of meaningless inputs, scores each triplet against that estimate, and
-# divides the batch according to the scores.
+# ## 2. GFQ, step by step
 #
 # ### Step 1: estimate a boundary from random triplets
 #
@@ -200,12 +153,11 @@ print(f"The chance level in the made-up cones is {chance:.1f}")
 # f = \mu + d \odot z, \qquad z \sim \mathcal{N}(0, I),
 # $$
 #
-# where $\odot$ multiplies element by element. The distribution of $z$ is called the **sampler**. The paper prefers the
-# Gaussian, and the library's setting `sampler` offers the others that the paper tries.
+# where $\odot$ multiplies element by element, and each entry of $z$ is drawn from a standard Gaussian.
 
 
 # %%
-def random_features(real, count, generator):  # [B, features] gives [count, features]
+def random_features(real, count, generator):  # [n, features] gives [count, features]
     z = torch.randn(count, real.shape[1], generator=generator)
     return real.mean(0) + real.std(0, correction=0) * z
 
@@ -215,7 +167,7 @@ assert_close(random_features(images[:128], 8, seeded()), gfq.random_features(ima
 
 # %% [markdown]
 # We pass $K$ random triplets through the model and average their similarities. The paper uses $K = 4$. This average is
-# the **boundary** $\mathbb{B}$. (Take care not to confuse $\mathbb{B}$ with the batch size $B$.)
+# the **boundary** $\mathbb{B}$, which is GFQ's estimate of the chance level:
 #
 # $$
 # \mathbb{B} = \frac{1}{K} \sum_{k=1}^{K} s(F_c^{(k)}, F_t^{(k)})
@@ -250,7 +202,7 @@ assert not gfq.boundary(*four).requires_grad
 
 
 # %%
-def fidelity(similarity, level):  # S_ii [B], and the boundary, which the code calls level
+def fidelity(similarity, level):  # S_ii [n], and the boundary
     x = (similarity - level).clamp(0, 1 / math.sqrt(2))
     return x**2 * (1 - x**2)
 
@@ -268,17 +220,17 @@ for made_up in (-0.3, 0.1):
 #
 # The partition has one setting, $\omega = 0.5$, which controls how strict GFQ is. The paper keeps a triplet when
 # $\mathcal{F}_i \ge \omega$. But fidelity never exceeds 0.25, so this rule, read literally, would keep nothing. The
-# threshold needs a scale, and we take the batch's mean fidelity. Triplet $i$ is kept when
+# threshold needs a scale, and we take the mean fidelity of the batch's $n$ triplets. Triplet $i$ is kept when
 #
 # $$
-# \mathcal{F}_i \ge \omega \cdot \frac{1}{B} \sum_j \mathcal{F}_j .
+# \mathcal{F}_i \ge \omega \cdot \frac{1}{n} \sum_j \mathcal{F}_j .
 # $$
 #
 # We call this **the threshold**, and the library calls it `partition="mean"`. If every fidelity is 0, GFQ has no reason
 # to prefer any triplet, and the threshold keeps them all.
 #
 # The authors' code reads $\omega$ in another way, as a **fixed share** of the batch (`partition="share"`). It calls the
-# $\lfloor \omega B \rfloor$ triplets of lowest fidelity noisy, and keeps the rest. We write both rules, and try them on
+# $\lfloor \omega n \rfloor$ triplets of lowest fidelity noisy, and keeps the rest. We write both rules, and try them on
 # a made-up batch of ten triplets, most of which lie well above the boundary.
 
 
@@ -319,10 +271,6 @@ if UNDER_TEST:
 # The left panel shows the fidelity curve. The right panel shows the ten fidelities, with a dashed line at half of their
 # mean. The threshold keeps the seven triplets that reach this line. The fixed share keeps five, as it would however
 # good the batch was.
-#
-# We have not seen the paper's full text, and worked from a summary, the paper's figure of the method, another reader's
-# notes and the authors' code. These sources disagree about the fidelity and the boundary as well as about $\omega$.
-# [The page on the paper](../docs/paper.md) lists each difference, and the choice that we made.
 #
 # ## 3. GFQ on a trained model
 #
@@ -414,26 +362,82 @@ explore(
 #    median, because this rule uses only the order of the triplets. After that, more than half of them tie at a fidelity
 #    of 0, and the rule has to choose among those at random.
 #
-# ## 4. How good is the partition?
+# ## 4. The usual alternative: a mixture of two Gaussians
+#
+# Before we judge GFQ, we need something to compare it with. The usual way to find wrong examples is **small-loss
+# selection**. As lesson 00 showed, clean triplets tend to have the smaller InfoNCE losses, but we must still decide
+# where "small" ends.
+#
+# Suppose that the $N$ losses $\ell_i$ come from two Gaussians, a low one for the clean triplets and a high one for the
+# wrong ones. Such a model is called a **mixture**. Gaussian $k$ has a share $\pi_k$ of the triplets, a mean $m_k$ and a
+# variance $v_k$. If we knew those numbers, Bayes' rule would give the probability $q_{ik}$ that loss $i$ came from
+# Gaussian $k$: it is proportional to $\pi_k$ times that Gaussian's density at $\ell_i$. If we knew the probabilities
+# instead, we could compute the numbers as weighted averages:
+#
+# $$
+# \pi_k = \frac{1}{N} \sum_i q_{ik}, \qquad m_k = \frac{\sum_i q_{ik} \ell_i}{\sum_i q_{ik}}, \qquad v_k = \frac{\sum_i
+# q_{ik} (\ell_i - m_k)^2}{\sum_i q_{ik}}
+# $$
+#
+# We know neither, so we start from a guess and do the two calculations in turn. This is called
+# **expectation-maximisation** (EM). The first calculation is its E step, and the second its M step.
+
+
+# %% tags=["nbval-ignore-output"]
+def log_densities(values, share, mean, variance):  # of each Gaussian, times its share: [N] gives [N, 2]
+    return share.log() + torch.distributions.Normal(mean, variance.sqrt()).log_prob(values[:, None])
+
+
+def fit_mixture(values):
+    share, mean, variance = torch.full((2,), 0.5), torch.stack([values.min(), values.max()]), values.var().repeat(2)
+    for _ in range(30):
+        q = log_densities(values, share, mean, variance).softmax(1)  # the E step
+        share = q.mean(0)  # the M step
+        mean = values @ q / q.sum(0)
+        variance = (q * (values[:, None] - mean) ** 2).sum(0) / q.sum(0)
+    return share, mean, variance
+
+
+def losses_of(queries, targets):  # each triplet's InfoNCE loss within its batch: [N]
+    losses = torch.empty(N)
+    for rows in batches:
+        losses[rows] = infonce_by_row(queries[rows] @ targets[rows].T, experiment.config.tau)
+    return losses
+
+
+losses = losses_of(Fc, Ft)
+mixture = fit_mixture(losses)
+grid = torch.linspace(0, losses.max(), 400)
+densities = log_densities(grid, *mixture).exp()
+show(plots.mixture_figure(losses, experiment.record.is_clean, grid, densities, setting), "01_mixture")
+
+
+# %% jupyter={"source_hidden": true} tags=["hide-input"]
+# Checks on the text below
+if UNDER_TEST:
+    from sklearn.mixture import GaussianMixture
+
+    converged = GaussianMixture(2, tol=1e-8, max_iter=500, random_state=0).fit(losses.double()[:, None])
+    assert_close(mixture[1].tolist(), sorted(converged.means_[:, 0].tolist()), atol=0.02, rtol=0)
+    assert abs(mixture[0][0] - (1 - SIGMA)) < 0.08
+
+# %% [markdown]
+# EM is never told the colours of the bars, nor $\sigma$. Yet the low Gaussian settles on the clean triplets, and takes
+# about half of the data. Small-loss selection keeps the triplets that more probably belong to this Gaussian. The
+# library's `low_loss_probability` gives those probabilities, from scikit-learn's version of EM.
+#
+# ## 5. How good is the partition?
 #
 # Because we added the noise ourselves, we know which triplets are clean, and we can evaluate a partition with two
-# numbers. (In classification, they are called the precision and the recall of the class "clean".)
+# numbers.
 #
 # - **Purity** is the share of the kept triplets that are truly clean. Keeping triplets at random gives a purity of
 #   $1 - \sigma$.
 # - **Retention** is the share of the truly clean triplets that are kept.
 #
-# We compare GFQ's two rules with the usual way to find wrong examples, **small-loss selection**. As lesson 00 showed,
-# clean triplets tend to have the smaller InfoNCE losses. To decide how small is small, this method fits a mixture of
-# two Gaussians to the losses of the whole training set, and keeps the triplets that more probably belong to the lower
-# Gaussian. [Lesson 07](07_image_text_pairs.ipynb) shows how such a mixture is fitted.
-#
-# In practice nobody tells us how much of the data is wrong, or in what way. So we train on three training sets, and
-# let all three rules judge each trained model:
-#
-# - *No noise*, where the right decision is to keep everything.
-# - *Mixed noise*, which we have used so far: wrong references, wrong texts and wrong targets in equal parts.
-# - *Hard noise*, which corrupts only texts, in the triplets whose two images are most alike.
+# In practice nobody tells us how much of the data is wrong, or in what way. So we train on three training sets: one
+# with no noise, one with the mixed noise that we have used so far, and one with the hard noise of lesson 00. GFQ's two
+# rules and small-loss selection then judge each trained model.
 
 
 # %% tags=["nbval-ignore-output"]
@@ -442,10 +446,7 @@ def partitions(composer, data):
     whole = data.batch(torch.arange(N))
     queries, targets = embed(composer, whole.reference, whole.text, whole.target)
     kept = {f"GFQ, {name}": select(composer, data, (queries * targets).sum(1), rule) for name, rule in rules.items()}
-    losses = torch.empty(N)
-    for rows in batches:
-        losses[rows] = infonce_by_row(queries[rows] @ targets[rows].T, experiment.config.tau)
-    return kept | {"small loss": low_loss_probability(losses) > 0.5}
+    return kept | {"small loss": low_loss_probability(losses_of(queries, targets)) > 0.5}
 
 
 runs = {
@@ -486,7 +487,7 @@ if UNDER_TEST:
 
 # %% [markdown]
 # Each bar is the set of triplets that one rule keeps, coloured by what those triplets really are. The dotted line marks
-# how many clean triplets there are in all. All of these results are from one seed.
+# how many clean triplets there are in all.
 #
 # **With no noise,** the threshold keeps almost everything, because the fidelities are all close to their mean. The
 # fixed share calls half of the triplets noisy although none is wrong, and ConeSep would go on to unlearn them. That is
@@ -510,7 +511,7 @@ if UNDER_TEST:
 # wrong triplets ([lesson 02](02_nbl_negative_composition.ipynb)), and it softens the partition before it unlearns
 # anything ([lesson 04](04_train.ipynb)).
 #
-# ## 5. Why not images of random pixels?
+# ## 6. Why not images of random pixels?
 #
 # There is a more obvious way to make a meaningless image: draw every pixel at random, which looks like television
 # static, and pass the result through the backbone. The authors' code does this. The library keeps the features of a
@@ -548,16 +549,6 @@ for heading, embedding in (("The trained composer", by_composer), ("Likeness alo
         purity_here = experiment.record.is_clean[chosen].float().mean()
         print(f"  {source:15}  boundary {height:5.2f}, keeps {chosen.sum():4} triplets, purity {purity_here:.2f}")
 
-show(
-    plots.boundaries_figure(
-        f"All static looks alike, so random pixels put the boundary too high\n{setting}",
-        matching,
-        experiment.record.is_clean,
-        levels,
-    ),
-    "01_boundaries",
-)
-
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
 if UNDER_TEST:
@@ -569,27 +560,20 @@ if UNDER_TEST:
     assert experiment.record.is_clean[strict].float().mean() > experiment.record.is_clean[loose].float().mean()
 
 # %% [markdown]
-# Look first at the right panel. Two images of static have nothing in common pixel by pixel. But the backbone describes
-# *what an image looks like*, and all static looks the same, so it gives them almost identical features. A model that
-# goes by likeness therefore takes a random triplet for a nearly perfect match. The boundary lies above nearly all the
-# real triplets, and the clamp gives them a fidelity of 0. The histograms show that the similarities do tell clean
-# triplets from many wrong ones, but this boundary erases that information.
+# Two images of static have nothing in common pixel by pixel. But the backbone describes *what an image looks like*, and
+# all static looks the same. A model that goes by likeness therefore takes a random triplet for a nearly perfect match.
+# Its boundary of 0.96 lies above nearly all the real triplets, which then have a fidelity of 0. Random features differ
+# from one another as much as real images do, so their boundary stays near 0 for both models.
 #
-# Random features differ from one another as much as real images do, so their boundary stays near the chance level for
-# both models.
-#
-# In the left panel, the trained composer has learned to use the text, and static fools it far less. The boundary from
-# random pixels is still too high, but it lies below the clean triplets. It even gives a purer set here, because a
-# higher boundary makes the threshold stricter. We cannot rely on that luck. The height depends on how much the model
-# happens to go by likeness, and **a boundary should measure unrelated inputs, whereas two images of static are
-# look-alikes**. [Lesson 05](05_benchmark.ipynb) trains with each kind of boundary, and compares the scores.
-#
-# When a run ends with nearly all of its fidelities at 0, the library tells you that "GFQ is blind".
+# Static fools the trained composer far less. Its boundary is still too high, which even gives a purer set here, because
+# a higher boundary makes the threshold stricter. We cannot rely on that luck. **A boundary should measure unrelated
+# inputs, whereas two images of static are look-alikes.** [Lesson 05](05_benchmark.ipynb) trains with each kind of
+# boundary, and compares the scores.
 #
 # ## Exercises
 #
-# In each exercise, replace the `raise` with your own code and run the cell. The check prints "Correct." or gives you a
-# hint.
+# Run all the cells above first. Then replace each `raise` with your own code and run its cell. The check prints
+# "Correct." or gives you a hint.
 #
 # ### Exercise 1 (easy): the highest purity that a fixed share can reach
 #
@@ -653,7 +637,7 @@ check_exact_boundary(exact_boundary)
 # ### Exercise 3 (hard): the similarity at which the threshold cuts
 #
 # Fidelity rises with similarity, so the threshold keeps exactly those triplets whose similarity reaches some value,
-# which we call the *cut*. Find the cut in closed form. You are given a batch's `similarity` as a tensor of shape `[B]`,
+# which we call the *cut*. Find the cut in closed form. You are given a batch's `similarity` as a tensor of shape `[n]`,
 # the boundary `level`, and $0 \lt \omega \le 1$. At least one triplet lies above the boundary.
 
 
@@ -679,7 +663,7 @@ check_threshold_cut(threshold_cut)
 # the rising side of the curve.
 #
 # The mean fidelity is at most 0.25. So with $\omega = 0.5$, the cut is never more than 0.38 above the boundary, however
-# well the clean triplets match. That is why the threshold lets so many partial matches through.
+# well the clean triplets match. That is why the threshold lets so many wrong triplets through.
 #
 # </details>
 #
@@ -690,7 +674,7 @@ check_threshold_cut(threshold_cut)
 # - GFQ estimates a boundary from $K$ random triplets, gives each triplet a fidelity according to its height above the
 #   boundary, and keeps the triplets whose fidelity is at least $\omega$ times the batch's mean.
 # - This threshold keeps nearly all clean triplets, where a fixed share throws half of a clean dataset away. In return
-#   it keeps many partial matches, and most hard noise.
+#   it keeps more wrong triplets than a mixture fitted to the losses does, and most hard noise.
 # - To the backbone, all images of random pixels look alike. So we draw the random images as features.
 #
 # ## Next lesson and further reading
@@ -702,6 +686,5 @@ check_threshold_cut(threshold_cut)
 #   Composed Image Retrieval*, CVPR 2026.
 # - **Why networks make cones.** Liang, Zhang, Kwon, Yeung and Zou, *Mind the Gap: Understanding the Modality Gap in
 #   Multi-modal Contrastive Representation Learning*, NeurIPS 2022.
-# - **Random directions.** Vershynin, *High-Dimensional Probability*, 2018, chapter 3.
 # - **The mixture over the losses.** Li, Socher and Hoi, *DivideMix: Learning with Noisy Labels as Semi-supervised
 #   Learning*, ICLR 2020.

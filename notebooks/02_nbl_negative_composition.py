@@ -27,23 +27,12 @@
 # **You will be able to** explain why NBL's loss resists wrong examples, train an anchor without drowning that loss,
 # and test what a learned vector means.
 #
-# **This lesson assumes** PyTorch, the chain rule, and lessons [00](00_ntc_noise.ipynb) and
-# [01](01_gfq_geometry.ipynb). **It takes** about 35 minutes to read and under a minute to run.
-# [The glossary](../docs/glossary.md) lists every symbol.
+# **This lesson assumes** PyTorch, the chain rule, and lessons [00](00_ntc_noise.ipynb) and [01](01_gfq_geometry.ipynb).
+# As there, $S_{ij} = s(F_{c,i}, F_{t,j})$ is the cosine of query $i$ with target $j$ in a batch of $B = 128$ triplets,
+# and GFQ guesses which triplets are wrong. [The glossary](../docs/glossary.md) lists every symbol. **It takes** about
+# 30 minutes to read and under a minute to run.
 #
-# **To experiment,** change the constant `SIGMA`, and then run all the cells below it. The text describes the default
-# constants and one seed. A widget keeps the values that it was made with.
-#
-# ## What you need from lessons 00 and 01
-#
-# - A **triplet** is a **reference** image, a **text** that asks for a change, and the **target** image. We corrupt a
-#   share $\sigma$ of the triplets, here 0.2, and call those **wrong** and the others **clean**.
-# - Our dataset, **wardrobe**, shows garments with three known **attributes**: category, colour and pattern.
-# - The **composer** is the small network that we train, on the features of a frozen backbone. It turns the reference
-#   and the text into a unit vector $F_c$, the query, and the target into a unit vector $F_t$.
-# - We write $s$ for the cosine. In a batch of $B = 128$ triplets, $S_{ij} = s(F_{c,i}, F_{t,j})$, so the diagonal of
-#   $S$ compares each query with its **labelled target**, which may be wrong.
-# - ConeSep's first module, Geometric Fidelity Quantization (GFQ), guesses which triplets of a batch are wrong.
+# **To experiment,** change `SIGMA`, and then run all the cells below it. The text describes the default and one seed.
 
 # %% tags=["nbval-ignore-output"]
 import ipywidgets
@@ -56,7 +45,7 @@ from conesep_course import UNDER_TEST
 from conesep_course.exercises.nbl import check_balanced_inter_loss, check_batch_band, check_robust_gradient
 from conesep_course.plots import nbl_plots
 from conesep_course.plots.overview import method_figure
-from conesep_course.plots.pictures import Ranking, ranking_figure, retrieval_figure
+from conesep_course.plots.pictures import Ranking, ranking_figure
 from conesep_course.plots.style import show
 from conesep_course.plots.widgets import explore
 from conesep_lib import Config, nbl, prepare
@@ -213,55 +202,12 @@ called_clean = torch.tensor([True, False, True, True, False, False])
 assert_close(robust_by_row(example)[called_clean].mean(), nbl.robust_loss(example, tau, rows=called_clean))
 
 # %% [markdown]
-# ## 2. Why we do not simply correct the wrong triplets
+# ## 2. The anchor and its two losses
 #
-# Leaving a triplet out does not undo what the model has already learned from it. In classification, the classic remedy
-# is to replace a wrong label with the model's own prediction, which is called a *pseudo-label*. For query $i$, that
-# would be the image in the batch with the largest $p_{ij}$.
-#
-# Let us give this remedy a perfect detector, and check whether the guess *fits* the query. It fits if it shows the
-# change that the text asks for, and matches the reference in the other attributes. We try the triplets with a wrong
-# target, and those with a wrong text. The second kind is like the **hard noise** of lesson 00, because the reference
-# and the target still look alike.
-
-# %% tags=["nbval-ignore-output"]
-# A number for each image's true category, colour and pattern: [images, 3].
-attributes = torch.from_numpy(np.unique(wardrobe.looks(), return_inverse=True)[1]).view(-1, 3)
-train_references, _, train_targets = experiment.data.triplets.T
-
-# A text names what differs between the two images that it was written for. dataset.train holds the uncorrupted
-# triplets, and donor is the triplet that a wrong text came from.
-has_wrong_text = experiment.record.of_kind("text")[:, None]
-written_for = torch.where(has_wrong_text, dataset.train[experiment.record.donor], dataset.train)
-old = attributes[written_for[:, 0]]
-new = attributes[written_for[:, 2]]
-wanted = torch.where(old != new, new, attributes[train_references])  # [N, 3]
-
-guesses = torch.cat([ids[probabilities(robust_only, ids).argmax(1)] for ids in batches])
-fits = (attributes[train_targets[guesses]] == wanted[rows]).all(1).float()
-repeats = (guesses == rows) * (1 - fits)
-for part, chosen in (("target", kinds == 3), ("text", kinds == 2)):
-    print(
-        f"wrong {part}: {fits[chosen].mean():.0%} of guesses fit, and {repeats[chosen].mean():.0%} repeat the mistake"
-    )
-
-# %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the text below
-if UNDER_TEST:
-    assert fits[kinds == 3].mean() < 0.3 and fits[kinds == 2].mean() < 0.3
-    assert repeats[kinds == 3].mean() < 0.04 < repeats[kinds == 2].mean()
-
-# %% [markdown]
-# In both cases, few of the guesses fit. Pseudo-labels work in classification because the right class is always among
-# the classifier's outputs, but a batch of 128 images may hold no answer to a query. With a wrong text, about one guess
-# in ten is the labelled target again, and the "correction" then teaches the same mistake.
-#
-# So we would rather *unlearn* a wrong triplet, by moving its query away from its target. But in which direction? Our
-# vectors have $D = 128$ dimensions, so almost every direction leads away from the target, and many lead to other
-# garments that do not fit either. The paper calls this problem **negative anchor deficiency**. What we lack is an
-# **anchor**: a known point, one for each query, towards which the query can move if its triplet is wrong.
-#
-# ## 3. The anchor and its two losses
+# Leaving a triplet out does not undo what the model has already learned from it. We would like to *unlearn* the
+# triplet, by moving its query away from its target. But in which direction? Almost every direction leads away from the
+# target, and many lead to other garments that do not fit either. What we lack is an **anchor**: a known point, one for
+# each query, towards which the query can move if its triplet is wrong.
 #
 # NBL lets the composer produce the anchor itself. Besides the reference and the text, the composer has a third input,
 # called a **prompt**: a learned vector that is the same for all queries. NBL adds a second prompt. With the first, the
@@ -272,17 +218,18 @@ if UNDER_TEST:
 #
 # The first loss reverses the labels of the batch. An anchor should be *dissimilar* to its own triplet's target, and
 # *similar* to all of the other targets. The loss treats each pair of an anchor and a target as a separate binary
-# classification. The sign $t_{ij}$ is the label: $t_{ii} = -1$ for the own target, and $t_{ij} = +1$ for the others.
+# classification. With $A_{ij} = s(F_{neg,i}, F_{t,j})$, it is
 #
 # $$
-# L_{\text{inter}} = -\frac{1}{B^2} \sum_{i,j} \log \operatorname{sigmoid}\left( t_{ij} \cdot s(F_{neg,i}, F_{t,j}) / \tau \right)
+# L_{\text{inter}} = -\frac{1}{B^2} \sum_i \Big( \log \operatorname{sigmoid}(-A_{ii} / \tau) + \sum_{j \ne i} \log
+# \operatorname{sigmoid}(A_{ij} / \tau) \Big)
 # $$
 
 
 # %%
-def inter_by_hand(negative_to_target):
-    t = 1 - 2 * torch.eye(len(negative_to_target))  # [B, B]
-    return -logsigmoid(t * negative_to_target / tau).mean()
+def inter_by_hand(A):  # [B, B]
+    sign = 1 - 2 * torch.eye(len(A))  # −1 on the diagonal, and +1 elsewhere
+    return -logsigmoid(sign * A / tau).mean()
 
 
 assert_close(inter_by_hand(example), nbl.inter_loss(example, tau))
@@ -313,7 +260,7 @@ c = torch.tensor([-0.5, -0.03, -0.01, 0.015, 0.1, 0.9])  # below the band, insid
 assert_close(intra_by_hand(c), nbl.intra_loss(c))
 
 # %% [markdown]
-# ## 4. The warm-up loss, and our factor w
+# ## 3. The warm-up loss, and our factor w
 #
 # ConeSep begins with a few epochs of **warm-up**, in which it does not yet look for wrong triplets. It trains on all
 # rows, with the three losses that we have now seen and the weights $\zeta = \nu = 0.5$:
@@ -359,15 +306,38 @@ drowning = gradient_size(anchor_losses, fresh.composer) / gradient_size(robust, 
 print(f"w is {w:.3f}. Without it, the anchor's losses have {drowning:.1f} times the gradient of L_robust.")
 
 # %% [markdown]
-# ### What each term does: an ablation
+# The anchor's losses have about eight times the gradient. To see whether that matters, we train the warm-up with our
+# $w$ and with the paper's, and compare both with the model of section 1, which learned no anchor.
+
+# %% tags=["nbval-ignore-output"]
+composers = {
+    "no anchor": robust_only,
+    "anchor, with our w": short.trainer().fit().composer,
+    "anchor, with w = 1": short.replace(balance=False).trainer().fit().composer,
+}
+scores = {name: short.evaluate(composer).score for name, composer in composers.items()}
+for label, score in scores.items():
+    print(f"{label:<18}  score {score:.1f}")
+
+# %% jupyter={"source_hidden": true} tags=["hide-input"]
+# Checks on the text below
+if UNDER_TEST:
+    assert 6 < drowning < 10 and scores["anchor, with w = 1"] < scores["no anchor"] - 15
+    assert scores["anchor, with our w"] > scores["no anchor"] - 2
+
+# %% [markdown]
+# With $w = 1$, the model ends the warm-up about 20 points below the one that learns no anchor. With our $w$, the anchor
+# costs nothing. That matters beyond the score, because GFQ is about to rely on this model to tell clean triplets from
+# wrong ones.
 #
-# An *ablation* switches the parts of a method off one at a time. We compare five models, each trained for three epochs
-# from the same first weights. All use $L_{\text{robust}}$. They add neither of the anchor's losses, one of them, both,
-# or both with $w = 1$.
+# ## 4. What does the anchor retrieve?
 #
-# We print each model's *score* on the clean evaluation queries: a number out of 100 that says how often a search with
-# $F_c$ puts the target among the first few results. For the first four models, we also draw the cosine of each anchor
-# with its query, with its own target, and with the target of an unrelated query.
+# A great many directions are at right angles to the query. To find out what the anchor *means*, we can search with
+# $F_{neg}$ as if it were a query. The paper does this, and shows results that **keep the reference's appearance but go
+# against the text**. When the text asks to turn a black dress red, its anchor finds black dresses.
+#
+# We train the whole of ConeSep for ten epochs, including the unlearning that [lesson 04](04_train.ipynb) explains.
+# After each epoch, we search the gallery with both vectors of every evaluation query.
 
 # %% tags=["nbval-ignore-output"]
 queries = dataset.evaluation[0]
@@ -376,75 +346,9 @@ references, texts, targets = queries.triplets.T
 
 @torch.no_grad()
 def embed_queries(composer):
-    return composer.query_and_negative(features.images[references], features.texts[texts])  # Fc, Fneg: [queries Q, D]
+    return composer.query_and_negative(features.images[references], features.texts[texts])  # Fc, Fneg: [Q, D] each
 
 
-@torch.no_grad()
-def cosines_of_anchor(composer):
-    Fc, Fneg = embed_queries(composer)
-    Ft = composer.target(features.images[targets])
-    unrelated = Ft.roll(len(Ft) // 2, dims=0)  # some other query's target
-    return {"query": (Fc * Fneg).sum(1), "own": (Fneg * Ft).sum(1), "other": (Fneg * unrelated).sum(1)}
-
-
-composers = {
-    "neither": robust_only,
-    "L_intra alone": short.replace(nu=0).trainer().fit().composer,
-    "L_inter alone": short.replace(zeta=0).trainer().fit().composer,
-    "both": short.trainer().fit().composer,
-}
-runs = {name: cosines_of_anchor(composer) for name, composer in composers.items()}
-composers["both, with w = 1"] = short.replace(balance=False).trainer().fit().composer
-scores = {name: short.evaluate(composer).score for name, composer in composers.items()}
-for label, score in scores.items():
-    print(f"{label:<16}  score {score:.1f}")
-
-show(nbl_plots.ablation_figure(runs, short_setting), "02_alone_and_together")
-
-# %% jupyter={"source_hidden": true} tags=["hide-input"]
-# Checks on the text below
-if UNDER_TEST:
-    assert drowning > 4 and scores["both, with w = 1"] < scores["neither"] - 10
-    assert scores["both"] > scores["neither"] - 2
-    neither, intra, inter, both = ({name: values.mean() for name, values in run.items()} for run in runs.values())
-    assert neither["query"] > 0.9
-    assert abs(intra["query"]) < 0.15 and max(neither["other"], intra["other"]) < 0.1
-    assert inter["other"] > 0.15 and inter["query"] > 0.4
-    assert abs(both["query"]) < 0.15 and both["own"] > both["other"] > 0.15
-
-# %% [markdown]
-# The scores show what $w$ is for. With $w = 1$, the model ends the warm-up about 20 points below the one that learns
-# no anchor. With our $w$, the anchor costs nothing here. That matters beyond the score, because GFQ is about to rely
-# on this model to tell clean triplets from wrong ones. [Lesson 05](05_benchmark.ipynb) tests $w$ on complete runs.
-#
-# In the figure, each column is one model. The top row shows the cosine between the anchor and its query, and the
-# bottom row the cosine between the anchor and its own target (blue) or an unrelated one (grey).
-#
-# - With **neither** loss, the anchor is nearly a copy of the query, because the two share everything but the prompt.
-# - With $L_{\text{intra}}$ **alone**, the anchor is at a right angle to the query, and no nearer to the other targets.
-# - With $L_{\text{inter}}$ **alone**, the anchor moves towards all the targets, but stays close to the query.
-# - With **both**, it is at a right angle to the query and also leans towards the targets.
-#
-# One goal has not been reached. $L_{\text{inter}}$ asks the anchor to be *dissimilar* to its own target, yet the blue
-# histogram lies to the right of the grey one. In each row of that loss, one term pushes the anchor away from a target
-# and 127 terms pull it towards one, all with the same weight. The easiest way to a low loss is to move towards the
-# middle of all the targets, and to accept the one penalty.
-#
-# ## 5. What does the anchor retrieve?
-#
-# A right angle shows only that $L_{\text{intra}}$ is small. In 128 dimensions, a great many directions are at right
-# angles to the query. To find out what the anchor *means*, we can search with $F_{neg}$ as if it were a query. The
-# paper does this, and shows results that **keep the reference's appearance but go against the text**. When the text
-# asks to turn a black dress red, its anchor finds black dresses.
-#
-# We train the whole of ConeSep, for ten epochs. After the warm-up, it replaces $L_{\text{inter}}$ with an *unlearning
-# loss*, which draws a query towards its anchor if GFQ calls the triplet noisy, and so works against the right angle.
-# Lessons [03](03_sinkhorn.ipynb) and [04](04_train.ipynb) derive that loss. After each epoch we search the *gallery*
-# of evaluation images with both vectors. The figure shows three evenly spaced queries, which we did not choose for
-# their results.
-
-
-# %% tags=["nbval-ignore-output"]
 @torch.no_grad()
 def retrieve(composer, vectors, references):
     """Return the five images nearest to each vector, leaving out its reference: [Q, 5]."""
@@ -460,29 +364,56 @@ while trainer.epoch < trainer.config.epochs:
     for results, vectors in zip(found.values(), embed_queries(trainer.composer), strict=True):
         results.append(retrieve(trainer.composer, vectors, references))
 
-final_setting = f"{setting}, after epoch {trainer.epoch}"
-at_the_end = {f"with {vector}": results[-1] for vector, results in found.items()}
-heading = f"The anchor Fneg finds the requested change, on other garments\n{final_setting}"
-show(retrieval_figure(dataset, at_the_end, [0, 600, 1200], heading), "02_side_by_side")
+# %% [markdown]
+# ### Try it: search with your own text
+#
+# Choose a garment, type any text, and press Enter. The composer was trained only on texts about category, colour and
+# pattern, so see what it makes of "like the sky".
+
+# %% jupyter={"source_hidden": true} tags=["hide-input", "nbval-ignore-output"]
+# The search and its controls
+encoder = experiment.source.cache.encoder
+looks = wardrobe.looks()
+one_of_each = {looks[image].category: image for image in queries.gallery.tolist()}
+garments = {f"{looks[i].colour} {looks[i].category}, {looks[i].pattern}": i for i in one_of_each.values()}
+
+
+@torch.no_grad()
+def search(garment, text):
+    reference = torch.tensor([garment])
+    text = text[:1000]  # the encoder reads only the first 77 tokens
+    vectors = trainer.composer.query_and_negative(features.images[reference], encoder.encode_texts([text]))
+    rankings = [
+        Ranking(f"with {label}", garment, text, retrieve(trainer.composer, vector, reference)[0].tolist())
+        for label, vector in zip(found, vectors, strict=True)
+    ]
+    return ranking_figure(dataset, rankings, f"What the query Fc and its anchor Fneg retrieve\n{setting}")
+
+
+explore(
+    search,
+    "02_search",
+    garment=ipywidgets.Dropdown(options=garments, value=one_of_each["dress"], description="garment"),
+    text=ipywidgets.Text("is red", description="text"),
+)
 
 # %% [markdown]
-# If our anchor behaved like the paper's, its rows would look like the reference and lack the requested change. Instead
-# they tend to have the change, and little else in common with the reference. The last text names all three attributes,
-# so there the anchor even finds the target.
+# If our anchor behaved like the paper's, it would find dresses that are not red. Instead it finds red things that are
+# mostly not dresses.
 #
 # ### Counting over all the queries
 #
-# A few examples can support almost any claim, so let us count. Each text names some of the three attributes and says
-# nothing about the others. Over the five best results of every evaluation query, we measure two shares:
+# One example can support almost any claim, so let us count. A garment has three known attributes: category, colour and
+# pattern. Over the five best results of every query, we measure two shares:
 #
 # - **keeps**: among the attributes that the text does *not* name, the share that match the reference;
 # - **obeys**: among the attributes that the text names, the share that have the requested value.
 #
-# Take a black dress and the text "is red". A result counts towards *keeps* if it is a dress, and again if it has the
-# reference's pattern. It counts towards *obeys* if it is red. The paper's anchor would be high on *keeps*, and near
-# zero on *obeys*. Random images also disobey most texts, so we measure them too, as a control.
+# The paper's anchor would be high on *keeps*, and near zero on *obeys*. We also measure random images, as a control.
 
 # %% tags=["nbval-ignore-output"]
+# A number for each image's true category, colour and pattern: [images, 3].
+attributes = torch.from_numpy(np.unique(wardrobe.looks(), return_inverse=True)[1]).view(-1, 3)
 named = attributes[references] != attributes[targets]  # [Q, 3]
 
 
@@ -512,50 +443,14 @@ if UNDER_TEST:
 # paper's opposes it in the *text*.
 #
 # Nothing in the losses prevents that. They ask the anchor to differ from its query, and never say in which respect.
-# The anchor can still give the query of a wrong triplet somewhere else to go, and [lesson 04](04_train.ipynb) measures
-# what that achieves.
+# The anchor can still give the query of a wrong triplet somewhere else to go. Nor does our result refute the paper,
+# whose composer is a large pretrained transformer. The authors' code also [trains the anchor
+# differently](../docs/paper.md), with a negating phrase before the text.
 #
-# This does not refute the paper, whose composer is a large pretrained transformer and whose data is photographs. The
-# authors' code also trains the anchor differently. It puts a negating phrase before the text, and its
-# $L_{\text{inter}}$ gives the anchor's own target far more weight. We have not seen the paper's full text, and
-# [the page on the paper](../docs/paper.md) lists where our sources disagree.
-#
-# ### Try it: search with your own text
-#
-# Choose a garment, type any text, and press Enter. The composer was trained only on texts about category, colour and
-# pattern, so see what it makes of "like the sky". The cell takes a few seconds to load the text encoder.
-
-# %% tags=["nbval-ignore-output"]
-encoder = experiment.source.cache.encoder
-looks = wardrobe.looks()
-one_of_each = {looks[image].category: image for image in queries.gallery.tolist()}
-garments = {f"{looks[i].colour} {looks[i].category}, {looks[i].pattern}": i for i in one_of_each.values()}
-
-
-@torch.no_grad()
-def search(garment, text):
-    reference = torch.tensor([garment])
-    text = text[:1000]  # the encoder reads only the first 77 tokens
-    vectors = trainer.composer.query_and_negative(features.images[reference], encoder.encode_texts([text]))
-    rankings = [
-        Ranking(label, garment, text, retrieve(trainer.composer, vector, reference)[0].tolist())
-        for label, vector in zip(at_the_end, vectors, strict=True)
-    ]
-    return ranking_figure(dataset, rankings, f"What the query and its anchor retrieve for your text\n{final_setting}")
-
-
-explore(
-    search,
-    "02_search",
-    garment=ipywidgets.Dropdown(options=garments, value=one_of_each["dress"], description="garment"),
-    text=ipywidgets.Text("is red", description="text"),
-)
-
-# %% [markdown]
 # ## Exercises
 #
-# In each exercise, replace the `raise` with your own code and run the cell. The check prints "Correct." or gives you a
-# hint.
+# Run all the cells above first. Then replace each `raise` with your own code and run its cell. The check prints
+# "Correct." or gives you a hint.
 #
 # ### Exercise 1 (easy): take the band from the batch
 #
@@ -591,9 +486,9 @@ check_batch_band(batch_band)
 #
 # ### Exercise 2 (medium): give the own target half of the weight
 #
-# In section 4, the term for the anchor's own target was outweighed by all the others. Rewrite $L_{\text{inter}}$ so
-# that the diagonal terms together have half of the weight, and all the other terms together have the other half. The
-# argument `negative_to_target`, of shape `[B, B]`, holds $s(F_{neg,i}, F_{t,j})$. Return one number.
+# In each row of $L_{\text{inter}}$, one term pushes the anchor away from a target, and 127 terms pull it towards one.
+# Rewrite the loss so that the diagonal terms together have half of the weight, and the other terms have the other half.
+# The argument `negative_to_target` is $A$, of shape `[B, B]`. Return one number.
 #
 # Would this change be enough to make the anchor keep the reference's appearance and go against the text?
 
@@ -667,7 +562,6 @@ check_robust_gradient(robust_gradient)
 # - The robust loss teaches only which images a query does not match, and almost ignores a triplet that the model finds
 #   implausible. After the warm-up, ConeSep applies it only to the rows that GFQ calls clean.
 # - Its pull is proportional to $p_{ii}$, so other losses drown it in a new network. Our factor $w$ prevents that.
-# - The model's own guess seldom corrects a wrong triplet. ConeSep unlearns instead, and for that it needs an anchor.
 # - Our anchor obeys the text and loses the reference's appearance, which is the reverse of what the paper shows.
 #
 # ## Next lesson and further reading
@@ -675,11 +569,5 @@ check_robust_gradient(robust_gradient)
 # [Lesson 03](03_sinkhorn.ipynb) derives the optimal transport that decides how strongly each query is drawn towards
 # each target and each anchor. The ideas of this lesson come from these papers:
 #
-# - **Complementary labels.** Ishida, Niu, Hu and Sugiyama, *Learning from Complementary Labels*, NeurIPS 2017. Kim,
-#   Yim, Yun and Kim, *NLNL: Negative Learning for Noisy Labels*, ICCV 2019, uses them against wrong class labels.
-# - **RCL and the complementary contrastive loss.** Hu, Huang, Peng, Wang and Peng, *Cross-Modal Retrieval with
-#   Partially Mismatched Pairs*, TPAMI 2023.
-# - **How a model's guesses confirm its mistakes.** Arazo, Ortego, Albert, O'Connor and McGuinness, *Pseudo-Labeling and
-#   Confirmation Bias in Deep Semi-Supervised Learning*, IJCNN 2020.
-# - **NBL.** Li, Hu, Chen, Zhang, Fu and Nie, *ConeSep: Cone-based Robust Noise-Unlearning Compositional Network for
-#   Composed Image Retrieval*, CVPR 2026.
+# - **Complementary labels.** Ishida, Niu, Hu and Sugiyama, *Learning from Complementary Labels*, NeurIPS 2017.
+# - **RCL.** Hu, Huang, Peng, Wang and Peng, *Cross-Modal Retrieval with Partially Mismatched Pairs*, TPAMI 2023.

@@ -22,25 +22,19 @@
 # own destination, many may crowd into the same spot. How can we choose the destinations for a whole batch together,
 # fast enough for every training step?
 #
-# ConeSep treats this as a problem of **optimal transport**, and solves it with **Sinkhorn's algorithm**. In sections 1
-# to 5 we derive the algorithm from a tiny example, and make it numerically safe. In sections 6 to 8 we apply it to
-# real training batches, and test the paper's claim that 10 to 20 iterations are enough.
+# ConeSep's third module, Boundary-based Targeted Unlearning (BTU), treats this as a problem of **optimal transport**,
+# and solves it with **Sinkhorn's algorithm**. We derive the algorithm from a tiny example, and then apply it to real
+# training batches.
 #
 # **You will be able to** derive Sinkhorn's updates, write a solver that does not underflow, and interpret a transport
 # plan.
 #
-# **This lesson assumes** PyTorch, the softmax and partial derivatives, and nothing about optimal transport. Section 6
-# recalls what it needs from the earlier lessons. **It takes** about 35 minutes to read, and under a minute to run.
-# [The glossary](../docs/glossary.md) lists every symbol.
-#
-# **To experiment,** change the constant `SMALL_EPSILON` or `SIGMA`, and then run all the cells below it. The text
-# describes the default constants and one seed. A widget keeps the values that it was made with.
-#
-# Optimal transport is the core of ConeSep's third module, Boundary-based Targeted Unlearning (BTU).
+# **This lesson assumes** PyTorch, the softmax and partial derivatives, and nothing about optimal transport. Sections 6
+# and 7 also use lessons [01](01_gfq_geometry.ipynb) and [02](02_nbl_negative_composition.ipynb). [The
+# glossary](../docs/glossary.md) lists every symbol. **It takes** about 30 minutes to read, and under a minute to run.
 
 # %%
 import ipywidgets
-import pandas as pd
 import torch
 from torch.testing import assert_close
 
@@ -82,75 +76,27 @@ show(method_figure("BTU"), "03_overview")
 # $$
 # \langle P, C \rangle = \sum_{ij} P_{ij} C_{ij} = 1 t + 2 (1/2 - t) + 2 (1/2 - t) + 5 t = 2 + 2t .
 # $$
-
-# %%
-bakery_cost = torch.tensor([[1.0, 2.0], [2.0, 5.0]])
-
-
-def bakery_plan(t):
-    return torch.tensor([[t, 0.5 - t], [0.5 - t, t]])
-
-
-def total_cost(plan, cost):
-    return (plan * cost).sum()
-
-
-for t in (0.0, 0.25, 0.5):
-    assert total_cost(bakery_plan(t), bakery_cost) == 2 + 2 * t
-
-# %% [markdown]
+#
 # The total cost is lowest at $t = 0$. Surprisingly, the best plan does not use the cheapest route at all. Every loaf
 # that goes from bakery 1 to café 1, at a cost of 1, forces another loaf to go from bakery 2 to café 2, at a cost of 5.
 # This is the point of deciding together: the best destination for one row depends on what the other rows need.
 #
 # ## 2. Entropy regularisation makes the plan smooth
 #
-# The exact problem has two drawbacks for use in training. First, its solution is unstable. If the largest cost
-# $C_{22}$ were 3.01, the best plan would still have $t = 0$. At 2.99 it would have $t = 1/2$, and every loaf would
-# change its route. Our costs will come from a partly trained network, so the plan should not depend on their second
-# decimal place. Second, a large problem needs a general solver for linear programs, which runs badly on a GPU.
+# The exact solution is too unstable for use in training. If the largest cost $C_{22}$ were 3.01, the best plan would
+# still have $t = 0$. At 2.99 it would have $t = 1/2$, and every loaf would change its route. Our costs will come from a
+# partly trained network, so the plan should not depend on their second decimal place.
 #
-# One change removes both drawbacks. The **entropy** $H(P)$ of a plan is large when the mass is spread over many
-# routes. We reward it with a weight $\varepsilon$, which gives our **objective**:
+# The **entropy** $H(P)$ of a plan is large when the mass is spread over many routes. We reward it with a weight
+# $\varepsilon$, which gives our **objective**:
 #
 # $$
 # \text{minimise} \quad \langle P, C \rangle - \varepsilon H(P), \qquad H(P) = -\sum_{ij} P_{ij} \log P_{ij} .
 # $$
-
-
-# %%
-def objective(plan, cost, epsilon):
-    entropy = -torch.xlogy(plan, plan).sum()  # xlogy takes 0 · log 0 to be 0
-    return total_cost(plan, cost) - epsilon * entropy
-
-
-# %% [markdown]
-# For the bakeries, the objective is $2 + 2t + 2 \varepsilon [t \log t + (1/2 - t) \log (1/2 - t)]$. To find its
-# minimum, we set the derivative with respect to $t$ to zero, and solve for $t$:
 #
-# $$
-# 2 + 2 \varepsilon \log \frac{t}{1/2 - t} = 0 \quad \Longrightarrow \quad t = \frac{1}{2} \mathrm{sigmoid}(-1 / \varepsilon) .
-# $$
-#
-# We check this formula against a search over a grid, and against the library's solver, which we are about to rebuild.
-
-# %%
-grid = torch.linspace(0, 0.5, 501)
-curves = {}
-for e in (0.0, 0.5, 1.0, 2.0):
-    curves[e] = torch.stack([objective(bakery_plan(t), bakery_cost, e) for t in grid])
-    best_t = torch.sigmoid(-1 / torch.tensor(e)) / 2
-
-    assert_close(grid[curves[e].argmin()], best_t, atol=2e-3, rtol=0)
-    if e > 0:
-        assert_close(sinkhorn(bakery_cost, e).plan, bakery_plan(best_t), atol=1e-4, rtol=0)
-
-show(plots.bakeries(grid, curves), "03_bakeries")
-
-# %% [markdown]
-# At $\varepsilon = 0$ the objective is a straight line. For any positive $\varepsilon$ it is a bowl, whose lowest
-# point moves smoothly when the costs change. Think of $\varepsilon$ as a temperature. Near zero, we get the cheapest
-# plan. When it is large, the costs hardly matter, and $t$ approaches $1/4$, where every route carries the same mass.
+# The best plan now moves smoothly when the costs change. Think of $\varepsilon$ as a temperature. Near zero, we get the
+# cheapest plan. When it is large, the costs hardly matter, and every route carries the same mass. The entropy also
+# makes the problem easy to solve, as we will now see.
 #
 # ## 3. The form of the optimal plan, from Lagrange multipliers
 #
@@ -175,29 +121,6 @@ show(plots.bakeries(grid, curves), "03_bakeries")
 # \frac{\partial \mathcal{L}}{\partial P_{ij}} = C_{ij} + \varepsilon (\log P_{ij} + 1) + \alpha_i + \beta_j .
 # $$
 #
-# We let autograd check this derivative. From here on we use a random 6 × 10 cost matrix, because the symmetry of the
-# bakeries could hide a mistake.
-
-# %%
-torch.manual_seed(0)
-cost = 0.5 + 1.5 * torch.rand(6, 10)
-epsilon = 0.2
-alpha = torch.randn(6)  # any prices will do for now
-beta = torch.randn(10)
-
-
-def lagrangian(plan):
-    return objective(plan, cost, epsilon) + alpha @ (plan.sum(1) - 1 / 6) + beta @ (plan.sum(0) - 1 / 10)
-
-
-def slope(plan):  # the derivative above, for every entry at once
-    return cost + epsilon * (plan.log() + 1) + alpha[:, None] + beta
-
-
-anywhere = torch.rand(6, 10, requires_grad=True)
-assert_close(torch.autograd.grad(lagrangian(anywhere), anywhere)[0], slope(anywhere))
-
-# %% [markdown]
 # At the minimum the derivative is zero, which gives $\log P_{ij} = -1 - (\alpha_i + C_{ij} + \beta_j) / \varepsilon$.
 # When we take the exponential of both sides, the sum becomes a product of three factors. The first factor depends only
 # on the row, the second only on the cost of the route, and the third only on the column:
@@ -205,12 +128,25 @@ assert_close(torch.autograd.grad(lagrangian(anywhere), anywhere)[0], slope(anywh
 # $$
 # P_{ij} = \underbrace{e^{-1 - \alpha_i / \varepsilon}}_{a_i} \cdot \underbrace{e^{-C_{ij} / \varepsilon}}_{G_{ij}} \cdot \underbrace{e^{-\beta_j / \varepsilon}}_{b_j} , \qquad \text{that is,} \qquad P = \mathrm{diag}(a) G \mathrm{diag}(b) .
 # $$
+#
+# We let autograd confirm that a plan of this form has a derivative of zero, on a random 6 × 10 cost matrix.
 
 # %%
-kernel = torch.exp(-cost / epsilon)
+torch.manual_seed(0)
+cost = 0.5 + 1.5 * torch.rand(6, 10)
+epsilon = 0.2
+alpha = 0.1 * torch.randn(6)  # any prices will do for now
+beta = 0.1 * torch.randn(10)
+
+
+def lagrangian(P):
+    entropy = -(P * P.log()).sum()
+    return (P * cost).sum() - epsilon * entropy + alpha @ (P.sum(1) - 1 / 6) + beta @ (P.sum(0) - 1 / 10)
+
+
 a = torch.exp(-1 - alpha / epsilon)
 b = torch.exp(-beta / epsilon)
-assert_close(slope(a.diag() @ kernel @ b.diag()), torch.zeros(6, 10))
+assert_close(torch.func.grad(lagrangian)(a.diag() @ torch.exp(-cost / epsilon) @ b.diag()), torch.zeros(6, 10))
 
 # %% [markdown]
 # The matrix $G$ is called the **Gibbs kernel**, or just the kernel. Its entries are large for cheap routes and tiny
@@ -266,6 +202,7 @@ assert_matches_library(solve_on_kernel, cost, epsilon=0.2)
 # $\varepsilon = 1$. In the figure, a sum is printed in bold when it has reached the required 0.5.
 
 # %%
+bakery_cost = torch.tensor([[1.0, 2.0], [2.0, 5.0]])
 bakery_kernel = torch.exp(-bakery_cost)
 stages = {
     "the kernel G": bakery_kernel,
@@ -355,19 +292,10 @@ assert_matches_library(solve_in_logs, cost, epsilon=0.005)
 #
 # ## 6. ConeSep's transport problem: targets, anchors and a mask
 #
-# We are ready to apply the algorithm to ConeSep. Here is what we need from the earlier lessons:
-#
-# - We train on batches of $B$ **triplets** of a reference image, a text and a target image, some of which are wrong
-#   ([lesson 00](00_ntc_noise.ipynb)).
-# - For each triplet, the network, called the **composer**, produces three unit vectors: the query $F_c$, the target
-#   $F_t$, and an **anchor** $F_{neg}$, which gives the query of a wrong triplet somewhere else to go
-#   ([lesson 02](02_nbl_negative_composition.ipynb)).
-# - ConeSep gives each triplet a *fidelity*, which says how well the model fits it. It calls a triplet *noisy* if its
-#   fidelity is under half of the batch's mean, and *clean* otherwise ([lesson 01](01_gfq_geometry.ipynb)). Below,
-#   "clean" and "noisy" refer to this **partition**, which can be mistaken.
-#
-# To get realistic vectors, we train ConeSep for five epochs on the built-in dataset, wardrobe, with half of the
-# triplets corrupted. Then we compute the vectors and the partition for eight training batches.
+# We are ready to apply the algorithm to ConeSep. For each triplet of a batch, the composer produces three unit vectors:
+# the query $F_c$, the target $F_t$, and the anchor $F_{neg}$. GFQ's partition calls each triplet *clean* or *noisy*. To
+# get realistic vectors, we train ConeSep for five epochs with half of the triplets corrupted, and take eight training
+# batches.
 
 # %% tags=["nbval-ignore-output"]
 SIGMA = 0.5  # the share of corrupted triplets
@@ -427,9 +355,6 @@ assert_close(plan, btu.transport(joint, btu.forbidden_routes(clean), epsilon=0.0
 assert forbidden.sum(1).eq(1).all() and (plan[forbidden] == 0).all()  # one closed route a query, and it carries nothing
 
 # %% [markdown]
-# This is the problem as we read the paper. The authors' code builds $Z$ and the mask differently, as
-# [the page on the paper](../docs/paper.md) explains, but the solver is the same.
-#
 # ### Try it: change ε and the number of iterations
 #
 # A 128 × 256 matrix is too large to read, so we draw the plan for six clean and six noisy triplets. A dark cell is a
@@ -459,12 +384,11 @@ explore(
 )
 
 # %% [markdown]
-# ## 7. How many iterations does Sinkhorn's algorithm need?
+# ## 7. Is the plan what we wanted?
 #
-# The paper's appendix says that the algorithm typically converges in 10 to 20 iterations. We take "converges" to mean
-# an error below 1%. Our sources do not give the paper's $\varepsilon$. This course trains with 0.05 and exactly 20
-# iterations, and the authors' code uses 0.03, on rescaled costs, with up to 100. So we try four values on each of our
-# eight batches.
+# The paper says that the algorithm typically converges in 10 to 20 iterations. We take "converges" to mean an error
+# below 1%, and try four values of $\varepsilon$ on each of our eight batches. This course trains with 0.05 and exactly
+# 20 iterations.
 
 # %% tags=["nbval-ignore-output"]
 problems = [problem(*batch) for batch in batches]
@@ -483,36 +407,10 @@ if UNDER_TEST:
 # Each line is the median batch, and its band covers all eight. At our $\varepsilon$ of 0.05 the claim holds: every
 # batch is below the dotted line of 1% within 20 iterations. At $\varepsilon = 0.01$, none is.
 #
-# The prices of section 3 explain why a small $\varepsilon$ is slow. To balance the plan, the prices must grow about as
-# large as the differences between the costs. But $\beta_j = -\varepsilon \log b_j$, so even an iteration that doubles
-# $b_j$ changes the price by only $\varepsilon \log 2$. The smaller $\varepsilon$ is, the more such steps we need. The
-# log domain prevents NaNs, but saves no iterations.
-#
-# ## 8. Where the plan sends each query's mass
-#
-# You might expect the plan to send each clean query entirely to its own target, and each noisy query entirely to its
-# own anchor. The marginals make this impossible. Each row has a mass of $1/B$ to send, but each column accepts only
-# $1/(2B)$. This has two consequences, whatever the model has learned:
-#
-# 1. No query can send more than half of its mass to any one destination.
-# 2. The $B$ anchors together receive exactly half of all the mass, no matter how many triplets are noisy.
-#
-# Let us divide each query's mass among four kinds of destination, and average over the clean and over the noisy
-# queries of one batch. For comparison, we do the same with a softmax over each query's allowed routes, under which
-# every query chooses by itself. To measure crowding, we compare the busiest column with an even share, $1/(2B)$.
-
+# We turned to transport so that the queries would not crowd together. So let us compare the plan with a softmax over
+# each query's allowed routes, under which every query chooses by itself.
 
 # %% tags=["nbval-ignore-output"]
-def destinations(plan):
-    targets, anchors = (plan * B).chunk(2, dim=1)  # [B, B] each
-    return {
-        "own target": targets.diagonal(),
-        "other targets": targets.sum(1) - targets.diagonal(),
-        "own anchor": anchors.diagonal(),
-        "other anchors": anchors.sum(1) - anchors.diagonal(),
-    }
-
-
 plans = {"softmax": (-real_cost / 0.05).masked_fill(forbidden, -torch.inf).softmax(1) / B, "transport": plan}
 print(f"{(~clean).float().mean():.0%} of this batch is called noisy.")
 for name, each in plans.items():
@@ -521,36 +419,25 @@ for name, each in plans.items():
         f"and the busiest column {each.sum(0).max() * 2 * B:.1f} times an even share"
     )
 
-shares = {
-    f"{kind}, {name}": {place: float(mass[rows].mean()) for place, mass in destinations(each).items()}
-    for kind, rows in (("clean", clean), ("noisy", ~clean))
-    for name, each in plans.items()
-}
-pd.DataFrame(shares).T.map("{:.0%}".format)
-
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the text below
 if UNDER_TEST:
     assert (plan * B).max() <= 0.5 + 1e-4 and abs(plan[:, B:].sum() - 0.5) < 1e-4
-    assert plans["softmax"].sum(0).max() * 2 * B > 2
-    assert shares["clean, transport"]["own target"] > 0.1 and shares["noisy, transport"]["own anchor"] > 0.1
-    assert shares["clean, transport"]["other anchors"] > max(0.15, shares["clean, softmax"]["other anchors"])
+    assert 4 < plans["softmax"].sum(0).max() * 2 * B < 6
 
 # %% [markdown]
-# **Optimal transport prevents crowding**, which is what we wanted it for. Under the softmax, the busiest destination
-# receives several times an even share. Under the transport plan, every destination receives exactly one share. A clean
-# query still favours its own target, and a noisy query its own anchor. (Each of those columns of the table is one
-# destination, whereas "other targets" and "other anchors" each add up 127.)
+# **Optimal transport prevents crowding.** Under the softmax, the busiest destination receives about five times an even
+# share. Under the transport plan, every destination receives exactly one share.
 #
-# **The fixed column sums also have a drawback.** Every column must be filled, so clean queries have to send a good
-# part of their mass to the anchors of other triplets. The anchors would get half of the mass even if the whole batch
-# were clean. ConeSep therefore does not use the plan by itself. [Lesson 04](04_train.ipynb) blends it with the
-# partition, and turns the blend into a loss.
+# **The fixed column sums also have a price.** Each row has a mass of $1/B$ to send, but each column accepts only
+# $1/(2B)$, so no query can send more than half of its mass to one destination. And the anchors would get half of the
+# mass even if the whole batch were clean. ConeSep therefore does not use the plan by itself, but blends it with the
+# partition.
 #
 # ## Exercises
 #
-# In each exercise, replace the `raise` with your own code and run the cell. The check prints "Correct." or gives you a
-# hint.
+# Run all the cells above first. Then replace each `raise` with your own code and run its cell. The check prints
+# "Correct." or gives you a hint.
 #
 # ### Exercise 1 (easy): the error in both marginals
 #
@@ -618,7 +505,7 @@ check_weighted_plan(weighted_plan)
 #
 # ### Exercise 3 (hard): unbalanced transport, with flexible column sums
 #
-# In section 8, the fixed column sums forced half of the mass onto the anchors. Let us relax them. Keep each row sum at
+# In section 7, the fixed column sums forced half of the mass onto the anchors. Let us relax them. Keep each row sum at
 # $1/N$, but replace the constraint on the columns with a penalty, which has the weight $\rho \ge 0$ and is zero when
 # every column meets its demand. With the column sums $c_j = \sum_i P_{ij}$ and the demands $v_j = 1/M$, minimise
 #
@@ -681,12 +568,6 @@ check_relaxed_plan(relaxed_plan)
 # We now have all the parts of ConeSep. [Lesson 04](04_train.ipynb) turns the transport plan into a loss, and trains the
 # complete method. To learn more about the ideas of this lesson, see:
 #
-# - **Why the scaling converges.** Sinkhorn and Knopp, *Concerning nonnegative matrices and doubly stochastic matrices*,
-#   1967.
 # - **The algorithm in machine learning.** Cuturi, *Sinkhorn Distances: Lightspeed Computation of Optimal Transport*,
 #   2013.
 # - **The proofs, and the log domain.** Peyré and Cuturi, *Computational Optimal Transport*, 2019, chapter 4.
-# - **Unbalanced transport (exercise 3).** Chizat, Peyré, Schmitzer and Vialard, *Scaling algorithms for unbalanced
-#   optimal transport problems*, 2018.
-# - **Optimal transport in ConeSep.** Li, Hu, Chen, Zhang, Fu and Nie, *ConeSep: Cone-based Robust Noise-Unlearning
-#   Compositional Network for Composed Image Retrieval*, CVPR 2026, appendix A.

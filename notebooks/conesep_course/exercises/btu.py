@@ -18,7 +18,7 @@ def check_purity(attempt: Attempt) -> None:
     called = torch.tensor([1, 1, 1, 1, 0, 0, 0]).bool()
     truly = torch.tensor([1, 1, 1, 0, 1, 1, 0]).bool()
     for kept, expected, recall in ((called, 3 / 4, 3 / 5), (~called, 2 / 3, 2 / 5)):
-        slips = {"Count among the triplets that were called clean, not among those that truly are.": recall}
+        slips = {"Count among the examples that were called clean, not among those that truly are.": recall}
         slips |= {"Give a share, not a percentage.": 100 * expected}
         expect_close(attempt(kept, truly), expected, "What share of the clean set is truly clean?", slips=slips)
 

@@ -28,9 +28,9 @@ def check_balanced_inter_loss(attempt: Attempt) -> None:
         slips = {
             "That still gives every pair the same weight.": inter_loss(negative_to_target, tau),
             "Each of the two means should carry half of the weight.": own + others,
-            "On the diagonal, the sign t is −1.": (softplus(-logits.diagonal()).mean() + others) / 2,
+            "On the diagonal, the logit has a minus sign.": (softplus(-logits.diagonal()).mean() + others) / 2,
         }
-        hint = "Compare each of your two means with the terms of L_inter in section 3."
+        hint = "Compare each of your two means with the terms of L_inter in section 2."
         expect_close(attempt(negative_to_target, tau), (own + others) / 2, hint, slips=slips)
 
 

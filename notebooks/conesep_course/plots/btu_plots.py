@@ -15,13 +15,13 @@ def labels_figure(joint: Tensor, forbidden: Tensor, plan: Tensor, labels: Tensor
     size = len(clean)
     hard = hard_labels(clean)
     title = f"On average, a soft label keeps {labels[hard].mean():.0%} of its weight on the hard label's column"
-    figure, axes = panels(title, 2, 2, height=5.2)
+    figure, axes = panels(title, 2, 2, height=4.4)
     figure.set_layout_engine(None)  # working out the layout would take most of a redraw
-    figure.subplots_adjust(left=0.09, right=0.98, bottom=0.06, top=0.87, wspace=0.22, hspace=0.32)
+    figure.subplots_adjust(left=0.09, right=0.98, bottom=0.07, top=0.85, wspace=0.22, hspace=0.4)
     stages = {
         "cost C (× is a closed route)": 1 - joint,
         "plan, each row scaled to sum to 1": plan / plan.sum(1, keepdim=True),
-        "hard label L": hard.float(),
+        "hard label": hard.float(),
         "soft label Y": labels,
     }
     for ax, (name, matrix) in zip(axes, stages.items(), strict=True):
@@ -30,18 +30,18 @@ def labels_figure(joint: Tensor, forbidden: Tensor, plan: Tensor, labels: Tensor
         ax.axvline(size - 0.5, color="white")
         ax.set_xticks([(size - 1) / 2, (3 * size - 1) / 2], ["targets", "anchors"])
         ax.set_yticks(range(size), ["clean" if kept else "noisy" for kept in clean.tolist()], fontsize=8)
-        ax.set(title=name, ylabel="query, highest fidelity first")
+        ax.set(title=name, ylabel="query")
     rows, columns = forbidden.cpu().nonzero().T
     axes[0].scatter(columns, rows, marker="x", color="white")
     return figure
 
 
 def backlash_figure(curves: Mapping[str, Tensor], steps: Sequence[int]) -> Figure:
-    """Draw lesson 04's five curves [steps, 2]: the shares of the wrong and of the clean triplets still remembered."""
-    title = "Gradient ascent at full weight erases clean triplets too; BTU spares them, and erases little"
-    figure, axes = panels(f"{title}\nwardrobe, small backbone, σ = 0.5", columns=2)
+    """Draw lesson 04's five curves [steps, 2]: the shares of the wrong and of the clean rows still remembered."""
+    title = "Gradient ascent at full weight erases clean examples too; BTU spares them, and erases little"
+    figure, axes = panels(f"{title}\nwardrobe, small backbone, σ = 0.5", columns=2, height=3.4)
     styles = [(INK, ":"), (AMBER, "-"), (BLUE, "-"), (AMBER, "--"), (BLUE, "--")]
-    for column, group in enumerate(["wrong triplets", "clean triplets"]):
+    for column, group in enumerate(["wrong examples (lower is better)", "clean examples (higher is better)"]):
         for (name, curve), (colour, line) in zip(curves.items(), styles, strict=True):
             axes[column].plot(steps, 100 * curve[:, column], line, color=colour, label=name)
         axes[column].set(title=group, xlabel="training steps", ylabel="still remembered (%)", ylim=(0, 103))

@@ -1,26 +1,35 @@
-"""The figures of lesson 01: cones, fidelity, what each rule keeps, and where the boundary lies."""
+"""The figures of lesson 01: cones, fidelity, the mixture, and what each rule keeps."""
 
 from collections.abc import Mapping
 
 import torch
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.patches import Wedge
 from torch import Tensor
 
 from conesep_course.plots.style import AMBER, BLUE, GREY, INK, KIND_COLOURS, KIND_LABELS, panels
 from conesep_lib.noise import KINDS
 
 
-def cosine_histograms(title: str, groups: Mapping[str, Mapping[str, Tensor]]) -> Figure:
-    """Draw a panel for each group, with a histogram for each of its named sets of cosines."""
-    figure, axes = panels(title, columns=len(groups), height=3.3)
-    for panel, (heading, cosines) in zip(axes, groups.items(), strict=True):
-        for (label, values), colour in zip(cosines.items(), (GREY, AMBER, BLUE), strict=False):
-            panel.hist(values, 80, (-1, 1), density=True, histtype="stepfilled", color=colour, alpha=0.6, label=label)
-        panel.axvline(0, color=INK, linewidth=0.6)
-        panel.set(title=heading, xlabel="cosine of two unrelated vectors", ylabel="density", xlim=(-1, 1))
-        panel.set_xticks([-1, -0.5, 0, 0.5, 1])
-        panel.legend(loc="upper left")
+def cone_figure(angles: Mapping[str, Tensor], cosines: Mapping[str, Tensor]) -> Figure:
+    """Draw two sets of vectors at their `angles` [N] from one axis, beside the `cosines` [N] of unrelated pairs."""
+    figure, (left, right) = panels("A network's features fill a cone, so even unrelated images are similar", columns=2)
+    for (name, values), colour in zip(angles.items(), (GREY, AMBER), strict=True):
+        drawn = values[:: len(values) // 40]
+        drawn = drawn * (-1) ** torch.arange(len(drawn))  # an angle has no side, so we alternate
+        left.plot(torch.stack([0 * drawn, drawn.sin()]), torch.stack([0 * drawn, drawn.cos()]), color=colour, lw=0.7)
+        right.hist(cosines[name], bins=100, range=(-1, 1), density=True, color=colour, label=name)
+    widest = float(angles["image features"].max().rad2deg())
+    left.add_patch(Wedge((0, 0), 1, 90 - widest, 90 + widest, color=AMBER, alpha=0.15, linewidth=0))
+    left.annotate("the mean image", (0, 0), (0, 1.1), ha="center", arrowprops={"arrowstyle": "<-", "shrinkB": 0})
+    left.text(0.66, 0.85, "image\nfeatures", color=AMBER, weight="bold")
+    left.text(1, -0.14, "random directions", color=GREY, weight="bold", ha="right", va="top")
+    left.set(title="Each vector's angle from the mean image", aspect="equal", xlim=(-1.05, 1.1), ylim=(-0.3, 1.25))
+    left.set_axis_off()
+    right.set(title="Pairs drawn at random", xlabel="cosine of two unrelated vectors", ylabel="density", xlim=(-1, 1))
+    right.set_xticks([-1, -0.5, 0, 0.5, 1])
+    right.legend(loc="upper left")
     return figure
 
 
@@ -84,18 +93,14 @@ def kept_sets(title: str, kinds: Mapping[str, Tensor], kept: Mapping[str, Mappin
     return figure
 
 
-def boundaries_figure(
-    title: str, similarities: Mapping[str, Tensor], is_clean: Tensor, levels: Mapping[str, Mapping[str, float]]
-) -> Figure:
-    """For each model, draw the S_ii [N] of the clean and the wrong triplets, and a line at each named level."""
-    figure, axes = panels(title, columns=len(similarities), height=3.9)
-    groups = (("clean", is_clean, KIND_COLOURS["clean"]), ("wrong", ~is_clean, KIND_COLOURS["text"]))
-    for panel, (model, values) in zip(axes, similarities.items(), strict=True):
-        for label, rows, colour in groups:
-            panel.hist(values[rows], 50, (-1, 1), histtype="stepfilled", color=colour, alpha=0.45, label=label)
-        for (label, level), colour, line in zip(levels[model].items(), (BLUE, INK), ("--", "-"), strict=True):
-            panel.axvline(level, color=colour, linestyle=line, label=f"𝔹 from {label}")
-        panel.set(title=model, xlabel="similarity of query and labelled target", ylabel="triplets")
-        panel.set_xticks([-1, -0.5, 0, 0.5, 1])
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+def mixture_figure(losses: Tensor, is_clean: Tensor, grid: Tensor, densities: Tensor, setting: str) -> Figure:
+    """Draw the `losses` [N] under two weighted Gaussians, whose `densities` [points, 2] follow `grid` [points]."""
+    figure, (axes,) = panels(f"EM finds the hump of the clean triplets without being told which they are\n{setting}")
+    groups = [losses[is_clean].numpy(), losses[~is_clean].numpy()]
+    colours = [KIND_COLOURS["clean"], KIND_COLOURS["text"]]
+    axes.hist(groups, bins=100, density=True, stacked=True, color=colours, alpha=0.6, label=["clean", "wrong"])
+    axes.plot(grid, densities[:, 0], color=INK, linewidth=1.3, label="low Gaussian")
+    axes.plot(grid, densities[:, 1], "--", color=INK, linewidth=1.3, label="high Gaussian")
+    axes.set(xlabel="InfoNCE loss of a triplet", ylabel="density")
+    axes.legend()
     return figure

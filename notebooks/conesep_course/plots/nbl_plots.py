@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor
@@ -36,25 +35,6 @@ def pull_figure(
     return figure
 
 
-def ablation_figure(runs: Mapping[str, Mapping[str, Tensor]], setting: str) -> Figure:
-    """Draw a column for each run, from the cosines [Q] of Fneg with its "query", its "own" target and an "other"."""
-    title = "L_intra turns the anchor away from its query; L_inter draws it towards all targets"
-    figure, axes = panels(f"{title}\n{setting}", columns=len(runs), rows=2, height=5)
-    tops = axes[: len(runs)]
-    bottoms = axes[len(runs) :]
-    for top, bottom, (name, cosines) in zip(tops, bottoms, runs.items(), strict=True):
-        _histogram(top, cosines["query"], INK)
-        _histogram(bottom, cosines["other"], GREY, "another target")
-        _histogram(bottom, cosines["own"], BLUE, "its own target")
-        top.set(title=name, xlabel="s(Fc, Fneg)")
-        bottom.set(xlabel="s(Fneg, Ft)")
-    tops[0].set_ylabel("queries")
-    bottoms[0].set_ylabel("queries")
-    bottoms[0].margins(y=0.4)
-    bottoms[0].legend(loc="upper left")
-    return figure
-
-
 def claim_figure(history: Mapping[str, list[Shares]], chance: Shares, warmup_epochs: int, setting: str) -> Figure:
     """Draw the shares of Fc and of Fneg after each epoch, beside those of random images."""
     title = "The anchor Fneg obeys the text and loses the reference's appearance"
@@ -70,8 +50,3 @@ def claim_figure(history: Mapping[str, list[Shares]], chance: Shares, warmup_epo
         ax.yaxis.set_major_formatter(PercentFormatter(1))
     axes[1].legend(loc="center right")
     return figure
-
-
-def _histogram(axes: Axes, cosines: Tensor, colour: str, label: str | None = None) -> None:
-    axes.hist(cosines.numpy(), 100, (-1, 1), histtype="stepfilled", color=colour, alpha=0.75, label=label)
-    axes.set(xlim=(-0.6, 1.05), xticks=(-0.5, 0, 0.5, 1))

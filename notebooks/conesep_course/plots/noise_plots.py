@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from conesep_course.plots.pictures import triplet_figure
-from conesep_course.plots.style import BLUE, GREY, INK, KIND_COLOURS, KIND_LABELS, panels
+from conesep_course.plots.style import BLUE, GREY, KIND_COLOURS, KIND_LABELS, panels
 from conesep_course.plots.widgets import explore
 from conesep_lib.datasets import Dataset
 from conesep_lib.noise import KINDS, NoiseRecord
@@ -95,7 +95,7 @@ def small_loss_figure(
         for kind, rows in _kinds_in(record).items():
             values = losses[epoch - 1, rows].clamp(max=edges[-1])
             weights = torch.full_like(values, 100 / len(values))
-            axes.hist(values, edges, weights=weights, histtype="step", color=KIND_COLOURS[kind], linewidth=2)
+            axes.hist(values, bins=edges, weights=weights, histtype="step", color=KIND_COLOURS[kind], linewidth=2)
         axes.set(title=f"After epoch {epoch}", xlabel="loss (10 and above in the last bin)")
     histograms[0].set_ylabel("triplets of that kind (%)")
     histograms[-1].legend([KIND_LABELS[kind] for kind in _kinds_in(record)])
@@ -107,25 +107,18 @@ def small_loss_figure(
 
 
 def suppression_figure(with_text: Tensor, blanked: Tensor, record: NoiseRecord, batch_size: int, title: str) -> Figure:
-    """Compare the losses [N] with each triplet's text and with a blank one: their means, and their difference."""
-    figure, (left, right) = panels(title, columns=2)
+    """Compare the means of the losses [N] with each triplet's own text and with a blank one."""
+    figure, (axes,) = panels(title, height=3.2)
     kinds = _kinds_in(record)
-    gain = blanked - with_text
-    edges = torch.linspace(float(gain.min()), float(gain.max()), 41).tolist()
     for place, (kind, rows) in enumerate(kinds.items()):
         colour = KIND_COLOURS[kind]
-        for shift, values, label, face in ((-0.2, with_text, "own text", colour), (0.2, blanked, "blank", "white")):
-            mean = float(values[rows].mean())
-            bars = left.bar(place + shift, mean, 0.36, facecolor=face, edgecolor=colour, linewidth=2)
-            left.bar_label(bars, [f"{label}\n{mean:.1f}"], padding=2, fontsize=9)
-        right.hist(gain[rows], edges, color=colour, alpha=0.65, label=KIND_LABELS[kind])
-    _level(left, math.log(batch_size), "a blind guess")
-    left.set_xticks(range(len(kinds)), [KIND_LABELS[kind] for kind in kinds])
-    left.set(title="With and without the text", xlabel="kind of triplet", ylabel="mean loss")
-    left.margins(y=0.15)
-    right.axvline(0, color=INK, linewidth=1)
-    right.set(title="The gain from the text", xlabel="loss with blank text − loss with own text", ylabel="triplets")
-    right.legend()
+        means = [float(losses[rows].mean()) for losses in (with_text, blanked)]
+        bars = axes.bar([place - 0.2, place + 0.2], means, 0.36, color=[colour, "white"], edgecolor=colour, linewidth=2)
+        axes.bar_label(bars, [f"own text: {means[0]:.1f}", f"blank text: {means[1]:.1f}"], padding=2)
+    _level(axes, math.log(batch_size), "a blind guess")
+    axes.set_xticks(range(len(kinds)), [KIND_LABELS[kind] for kind in kinds])
+    axes.set(xlabel="kind of triplet", ylabel="mean loss")
+    axes.margins(y=0.15)
     return figure
 
 

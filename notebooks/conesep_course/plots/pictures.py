@@ -59,13 +59,15 @@ def retrieval_figure(
     subjects = dataset.images.subjects()
     rankings = []
     for query in queries:
-        reference, text, target = dataset.evaluation[0].triplets[query].tolist()
         for model, best in found.items():
+            reference, text, target = dataset.evaluation[0].triplets[query].tolist()
+            retrieved = best[query].tolist()
             label = model
             if ranks:  # a target that is also the excluded reference comes after the whole gallery
                 rank = int(ranks[model][query]) + 1
                 label += f": rank {rank}" if rank <= len(dataset.evaluation[0].gallery) else ": not ranked"
-            retrieved = best[query].tolist()
+                if rank <= len(retrieved):  # a pair's text may have several right images, and the rank is the first's
+                    target = retrieved[rank - 1]
             also_fit = [
                 image for image in retrieved if image not in (-1, target) and subjects[image] == subjects[target]
             ]

@@ -9,17 +9,6 @@ from conesep_course.plots.style import AMBER, GREY, INK, panels
 from conesep_lib.sinkhorn import Transport
 
 
-def bakeries(grid: Tensor, curves: Mapping[float, Tensor]) -> Figure:
-    """Draw the objective over the values of t in `grid`, for each ε."""
-    figure, (axes,) = panels("Entropy gives the objective a smooth minimum, which spreads the plan over all routes")
-    for epsilon, curve in curves.items():
-        (line,) = axes.plot(grid, curve, marker="o", markevery=[int(curve.argmin())])
-        axes.text(0.51, float(curve[-1]), f"ε = {epsilon:g}", color=line.get_color(), va="center")
-    axes.set(xlabel="t, the mass from bakery 1 to café 1", ylabel="objective (the dot is its minimum)")
-    axes.set_xlim(-0.02, 0.56)
-    return figure
-
-
 def scaling_steps(stages: Mapping[str, Tensor]) -> Figure:
     """Draw 2 × 2 matrices, each with its row and column sums."""
     title = "Scaling the rows and the columns in turn brings all four sums to 0.5"
