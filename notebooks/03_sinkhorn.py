@@ -77,9 +77,8 @@ show(method_figure("BTU"), "03_overview")
 # \langle P, C \rangle = \sum_{ij} P_{ij} C_{ij} = 1 t + 2 (1/2 - t) + 2 (1/2 - t) + 5 t = 2 + 2t .
 # $$
 #
-# The total cost is lowest at $t = 0$. Surprisingly, the best plan does not use the cheapest route at all. Every loaf
-# that goes from bakery 1 to café 1, at a cost of 1, forces another loaf to go from bakery 2 to café 2, at a cost of 5.
-# This is the point of deciding together: the best destination for one row depends on what the other rows need.
+# The total cost is lowest at $t = 0$, so the best plan does not use the cheapest route at all. Every loaf that goes
+# from bakery 1 to café 1, at a cost of 1, forces another loaf to go from bakery 2 to café 2, at a cost of 5.
 #
 # ## 2. Entropy regularisation makes the plan smooth
 #
@@ -149,10 +148,9 @@ b = torch.exp(-beta / epsilon)
 assert_close(torch.func.grad(lagrangian)(a.diag() @ torch.exp(-cost / epsilon) @ b.diag()), torch.zeros(6, 10))
 
 # %% [markdown]
-# The matrix $G$ is called the **Gibbs kernel**, or just the kernel. Its entries are large for cheap routes and tiny
-# for expensive ones. So the optimal plan is simply $G$, with each row $i$ multiplied by a **scale** $a_i$ and each
-# column $j$ by a scale $b_j$. All three factors are positive, so $P_{ij} \ge 0$ holds automatically. Instead of 32,768
-# unknowns, we have to find only the 128 + 256 scales.
+# The matrix $G$ is called the **Gibbs kernel**, or just the kernel. Its entries are large for cheap routes and tiny for
+# expensive ones. So the optimal plan is simply $G$, with each row $i$ multiplied by a **scale** $a_i$ and each column
+# $j$ by a scale $b_j$.
 #
 # ## 4. Sinkhorn's algorithm: scale the rows and the columns in turn
 #
@@ -251,7 +249,7 @@ if UNDER_TEST:
 # %% [markdown]
 # The whole plan is NaN. The smallest positive float32 is about $e^{-103}$, and a cost of 1 now gives a kernel entry of
 # $e^{-200}$, which is rounded to zero. This is called **underflow**. Once a whole row or column of $G$ is zero, the
-# update divides by zero, and NaN spreads to every entry. Float64 only postpones the problem.
+# update divides by zero, and NaN spreads to every entry.
 #
 # The plan itself would fit in float32. Only its factors are extreme: a tiny $G_{ij}$ times a huge $a_i b_j$. The
 # remedy is to work with their logarithms, in the **log domain**. Write $f = \log a$ and $g = \log b$, and take the
@@ -261,9 +259,7 @@ if UNDER_TEST:
 # f_i \leftarrow \log u_i - \log \sum_j e^{g_j - C_{ij} / \varepsilon} , \qquad g_j \leftarrow \log v_j - \log \sum_i e^{f_i - C_{ij} / \varepsilon} , \qquad P_{ij} = e^{f_i - C_{ij} / \varepsilon + g_j} .
 # $$
 #
-# PyTorch's `logsumexp` computes such sums safely. It first takes out the largest exponent $m$, using
-# $\log \sum e^{x} = m + \log \sum e^{x - m}$. One term of the remaining sum is then exactly 1, so the sum cannot
-# underflow to zero.
+# PyTorch's `logsumexp` computes such sums safely, by first taking out the largest exponent.
 
 
 # %%
@@ -286,9 +282,7 @@ assert_matches_library(solve_in_logs, cost, epsilon=0.2)
 assert_matches_library(solve_in_logs, cost, epsilon=0.005)
 
 # %% [markdown]
-# This solver gives the same plan as before at $\varepsilon = 0.2$, and still works at 0.005. It is slower, because it
-# takes the exponential of every entry in every iteration. The library's `sinkhorn` therefore works in the log domain
-# only when the kernel could underflow.
+# This solver still works at 0.005. It is slower, so the library uses it only when the kernel could underflow.
 #
 # ## 6. ConeSep's transport problem: targets, anchors and a mask
 #
@@ -361,9 +355,8 @@ assert forbidden.sum(1).eq(1).all() and (plan[forbidden] == 0).all()  # one clos
 # large mass, and a cross is a forbidden route. We multiply the plan by $B$, so that each row should sum to 1, and the
 # bars on the right show the actual sums.
 #
-# 1. Lower $\varepsilon$ until the plan is sharp, and watch the row sums move away from 1.
-# 2. Raise the number of iterations until the row sums return to 1.
-# 3. Set $\varepsilon$ to its largest value. How few iterations are enough now?
+# Lower $\varepsilon$ until the plan is sharp, and watch the row sums move away from 1. Then raise the number of
+# iterations until they return.
 
 
 # %%
@@ -462,14 +455,9 @@ check_marginal_error(marginal_error)
 #     return (plan.sum(1) - 1 / rows).abs().sum() + (plan.sum(0) - 1 / columns).abs().sum()
 # ```
 #
-# Take the absolute values before you add. Otherwise a surplus in one row would cancel a shortfall in another.
-#
 # </details>
 #
 # ### Exercise 2 (medium): marginals that are not uniform
-#
-# If you knew that only a fifth of the batch was noisy, you might want to give the anchors only a fifth of the mass. For
-# that you need a solver that accepts any marginals.
 #
 # You are given `cost`, of shape `[N, M]`, and positive marginals `u`, of shape `[N]`, and `v`, of shape `[M]`, which
 # each sum to 1. Run 500 iterations and return only the plan, of shape `[N, M]`. Your solver must handle forbidden
@@ -498,8 +486,7 @@ check_weighted_plan(weighted_plan)
 #     return (f[:, None] + log_kernel + g).exp()
 # ```
 #
-# This is the log-domain solver of section 5, because nothing in our derivation needed uniform marginals. The two
-# marginals only need to have the same total, and it must be possible to meet them with the routes that are allowed.
+# This is the solver of section 5, because nothing in our derivation needed uniform marginals.
 #
 # </details>
 #
@@ -549,19 +536,16 @@ check_relaxed_plan(relaxed_plan)
 # solve for $b_j$. The result is the old update, raised to the power $\rho / (\rho + \varepsilon)$.
 #
 # At $\rho = 0$ every $b_j$ is 1, and the plan is the softmax. As $\rho$ grows, the power approaches 1, and we get back
-# the plan of Sinkhorn's algorithm. Transport with such penalties is called *unbalanced* optimal transport.
+# the plan of Sinkhorn's algorithm.
 #
 # </details>
 #
 # ## Summary
 #
 # - With entropy regularisation, the optimal plan is the Gibbs kernel with its rows and columns rescaled. Sinkhorn's
-#   algorithm finds the plan by scaling the rows and the columns in turn.
-# - A small $\varepsilon$ makes the kernel underflow. The same iterations run safely in the log domain.
-# - On our small model, twenty iterations bring the error below 1% at $\varepsilon = 0.05$, as the paper claims. At
-#   $\varepsilon = 0.01$ they do not.
-# - Uniform marginals prevent crowding. They also limit every route to half of a query's mass, and they give the anchors
-#   half of the total mass, however much noise there is.
+#   algorithm scales them in turn, in the log domain if $\varepsilon$ is small.
+# - Twenty iterations are enough at our $\varepsilon$, as the paper claims.
+# - Uniform marginals prevent crowding, but they give the anchors half of the mass, however much noise there is.
 #
 # ## Next lesson and further reading
 #
