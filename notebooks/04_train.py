@@ -47,11 +47,14 @@ top_of_page = report.place_for_result()
 # %% jupyter={"source_hidden": true} tags=["parameters", "hide-input"]
 # The default settings. When papermill is given -p NAME VALUE, it adds a cell below that overrides them.
 sigma = "auto"  # share of the training rows to corrupt, from 0 to 1; auto is 0.2, or 0 on your own table or vectors
-noise = "mixed"  # mixed, hard, realistic, FILE.py:FUNCTION, or an earlier run's noise.csv
+noise = "mixed"  # mixed, hard, realistic, by_image, FILE.py:FUNCTION, the field's .npy, or an earlier run's noise.csv
 dataset = "wardrobe"  # wardrobe, wardrobe_pairs, shoes, fashioniq, cirr, karpathy, table or embeddings
 data_root = ""  # the dataset's folder, a table's file or an .npz of embeddings; empty for wardrobe
 encoding = "utf-8"  # of a table's text, such as cp1252 or utf-16
 columns = ""  # a table's reference, text and target columns, or its image and text columns, separated by commas, if their names are unusual
+image_folder = (
+    ""  # where a table's image paths start, as seen from the table's folder, if they are not found by themselves
+)
 missing_images = "error"  # error, or skip to go on without unusable images
 gallery = "original"  # FashionIQ's gallery, original or val
 exclude_reference = True  # FashionIQ only; false keeps the reference in the ranking
@@ -99,7 +102,7 @@ report.show_result(top_of_page, experiment, runs)
 # %% jupyter={"source_hidden": true} tags=["hide-input", "nbval-ignore-output"]
 # What was run, and how the training went
 report.say({"What was run": report.what_was_run(experiment, runs), "Files": report.files(runs)})
-show(run_plots.training_figure(runs, experiment.untrained.score), "04_training")
+show(run_plots.training_figure(experiment, runs), "04_training")
 report.say({"Training": report.course_of_training(runs), "Finding the noise": report.noise_found(runs[0])})
 
 # %% jupyter={"source_hidden": true} tags=["hide-input", "nbval-ignore-output"]
@@ -122,7 +125,7 @@ show_links("parameters", "method", "results", "glossary")
 # **You will be able to** write ConeSep's whole loss, explain why its labels are soft, and measure what unlearning
 # costs.
 #
-# **It assumes** PyTorch and lessons 00 to 03, whose parts are the faded boxes of the diagram. **It takes** about 25
+# **It assumes** PyTorch and lessons 00 to 03, whose parts are the faded boxes of the diagram. **It takes** about 20
 # minutes to read, and a minute or two to run. **To use the sliders or the exercises, first choose *Run → Run All
 # Cells*,** since a notebook that has just been opened holds no variables. A finished run is loaded, and is not trained
 # again.
@@ -143,12 +146,12 @@ show(method_figure("BTU", "loss"), "04_overview")
 # A noisy query may not go to its own target, nor a clean query to its own anchor. The **plan** $P$ spreads each query's
 # mass over the open routes, so that all destinations receive the same amount.
 #
-# BTU now needs a label that tells each query where to go. The partition alone would give a **hard label** $Y_{hard}$, a
+# BTU now needs a label that tells each query where to go. The partition alone would give a **hard label** $Y^{\text{hard}}$, a
 # row with a single 1: on the query's own target if it is clean, and on its own anchor if it is noisy. The **soft
 # label** $Y$ blends this with $\bar P$, which is the plan with each row scaled to sum to 1. The plan's share of the
 # blend is $\gamma = 0.7$:
 #
-# $$Y = \gamma \bar P + (1 - \gamma) Y_{hard}$$
+# $$Y = \gamma \bar P + (1 - \gamma) Y^{\text{hard}}$$
 #
 # We try it on a made-up batch of six. The first four queries lie near their targets, and the last two are called noisy.
 # Throughout, `assert_close` confirms that our code agrees with the course's library.

@@ -51,3 +51,11 @@ def test_a_slider_redraws_its_figure_which_is_there_the_next_day_and_links_open(
             page.locator(".lm-TabBar-tab", has_text="03_sinkhorn").first.click()
             page.locator(".jp-Notebook:visible").locator(link).first.click()
             expect(page.locator(".lm-DockPanel-tabBar .lm-mod-current", has_text=tab)).to_be_visible()
+
+
+def test_the_first_screen_of_the_main_job_shows_the_scores_and_what_they_mean(lessons, tmp_path):
+    with open_notebook(lessons / "04_train.ipynb", tmp_path) as page:
+        page.set_viewport_size({"width": 1280, "height": 720})
+        for words in ("conesep scores", "infonce_early stops that training", "The score is the mean of"):
+            expect(page.locator(".jp-OutputArea p", has_text=words)).to_be_in_viewport(ratio=1)
+        expect(page.locator(".jp-OutputArea table", has_text="infonce_early")).to_be_in_viewport(ratio=1)

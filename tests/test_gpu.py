@@ -11,7 +11,6 @@ from tiny_models import write_tiny_blip2
 from torch.testing import assert_close
 
 from benchmarks.random_models import qformer_trainer
-from conesep_course import report
 from conesep_course.plots.review_widgets import ReviewWidget
 from conesep_course.table_counts import describe_table
 from conesep_lib import ConeSepLoss, Config, load_run, prepare, train
@@ -99,7 +98,7 @@ def test_vectors_on_the_gpu_are_audited_and_give_the_cpus_loss(card):
 @pytest.mark.parametrize("table", [TRIPLETS, PAIRS], ids=["triplets", "pairs"])
 def test_search_finds_what_it_finds_on_the_cpu(card, prepared, table, tmp_path):
     trained = train(prepared(*table, device="auto", precision="fp32"))
-    assert report.speed([trained]).startswith("conesep") and "the CPU" not in report.speed([trained])
+    assert trained.metrics["device"] != "the CPU"
     gallery = [tmp_path / f"{number}.png" for number in range(1, 20)]
     reference = tmp_path / "0.png" if table is TRIPLETS else None
     on_card, on_cpu = (

@@ -67,3 +67,11 @@ def test_a_figure_of_retrievals_frames_the_target_and_the_other_images_that_fit(
     frames = [to_hex(patch.get_edgecolor()).upper() for patch in canvas.patches]
     assert frames[2:] == [AMBER, BLUE, BLUE]  # after the reference and the stranger; the last is the labelled target
     assert "mine: rank 3" in [words.get_text() for words in canvas.texts]
+
+
+def test_the_frame_stands_where_the_rank_says_though_a_pairs_text_has_other_right_images():
+    dataset = load_dataset(Config(dataset="wardrobe_pairs"))
+    labelled = int(dataset.evaluation[0].triplets[0, 2])
+    found = {"mine": torch.tensor([[labelled + 1, labelled + 2, labelled]])}
+    canvas = retrieval_figure(dataset, found, [0], "A ranking", {"mine": torch.tensor([1])}).axes[0]
+    assert [to_hex(patch.get_edgecolor()).upper() == BLUE for patch in canvas.patches] == [False, True, False, True]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -27,18 +28,18 @@ def run_papermill(folder, notebook=TRAIN, environment=os.environ, **parameters):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, env=environment)
 
 
+def outputs_of(cell):
+    return " ".join(each.get("text") or each.data["text/plain"] for each in cell.get("outputs", []))
+
+
 def reported_metrics(done, folder, run_dir):
-    """Checks first that these scores lead the notebook, end it, and end the terminal."""
+    """Checks first that these scores lead the notebook, and end the terminal."""
     assert done.returncode == 0, done.stderr[-3000:]
     metrics = json.loads((run_dir / "metrics.json").read_text())
     result = f"{metrics['config']['method']} scores {metrics['score']:.1f}"
     cells = nbformat.read(folder / "out.ipynb", 4).cells
-    shown = [
-        " ".join(each.get("text") or each.data["text/plain"] for each in cell.get("outputs", [])) for cell in cells
-    ]
-    top = " ".join(shown[:9])
-    assert all(words in top for words in (result, "one seed", "untrained", "<figure 04_recall>", run_dir.name))
-    assert result in shown[-1]
+    assert all(words in outputs_of(cells[1]) for words in (result, "one seed", "untrained", "R@k is"))
+    assert all(words in " ".join(map(outputs_of, cells)) for words in ("<figure 04_training>", run_dir.name))
     (defaults,) = (cell for cell in cells if "parameters" in cell.metadata.tags)
     assert defaults.metadata.jupyter.source_hidden and defaults.source.startswith("# The default settings")
     terminal = done.stderr[done.stderr.rindex("We trained") :]
@@ -64,6 +65,9 @@ def test_it_runs_on_pairs_at_extreme_settings(tmp_path):
     settings = {"dataset": "wardrobe_pairs", "epochs": 1, "batch_size": 1500, "compare_with": "none", "run_dir": "run"}
     done = run_papermill(tmp_path, **extreme, **settings)
     assert reported_metrics(done, tmp_path, tmp_path / "run")["config"]["balance"] is False
+    cells = nbformat.read(tmp_path / "out.ipynb", 4).cells
+    read = " ".join(cell.source if cell.cell_type == "markdown" else outputs_of(cell) for cell in cells)
+    assert not re.findall("reference|Rsubset|triplet", read)
 
 
 def test_it_reports_on_a_table_with_the_papers_architecture(tmp_path):

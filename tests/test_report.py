@@ -24,6 +24,7 @@ def made_up_experiment(kinds=(0, 0, 0, 2, 3), protocol=SUBSET_PROTOCOL, categori
         config=Config(**settings),
         record=record_of(kinds),
         can_stop_early=True,
+        source=SimpleNamespace(text_counts={"empty": 0, "over_long": 0}),
         untrained=Scores(10.0, {"R@10": 4.0}, categories or {}),
         dataset=SimpleNamespace(
             protocol=protocol,
@@ -40,7 +41,8 @@ def made_up_run(method, *scores, categories=None, concerns=()):
         path=Path("runs", method),
         task="triplets",
         history=[{"epoch": epoch, "score": score} for epoch, score in enumerate(scores, 1)],
-        metrics={"score": scores[-1], "recall": {"R@10": 7.0}, "by_category": categories or {}, "concerns": concerns},
+        metrics={"score": scores[-1], "recall": {"R@10": 7.0}, "by_category": categories or {}}
+        | {"concerns": concerns, "device": "the CPU"},
     )
 
 
@@ -72,16 +74,21 @@ def test_the_best_baseline_comes_first_and_one_that_wins_is_named_with_its_folde
 
 def test_what_was_run_counts_the_noise_that_was_really_made_and_the_epochs_that_were_really_trained():
     runs = [made_up_run("conesep", 1, 2, 3), made_up_run("infonce", 1, 2, 3), made_up_run("infonce_early", 1)]
-    text = report.what_was_run(made_up_experiment(sigma=0.8, noise="hard"), runs)
-    assert "conesep for 3 epochs" in text and "5 training triplets" in text and "we chose" not in text
-    assert "made 2 wrong on purpose (hard noise, σ = 0.8)" in text and "infonce and infonce_early" in text
+    experiment = made_up_experiment(sigma=0.8, noise="hard")
+    assert "made 2 of the 5 training triplets wrong on purpose (hard noise, σ = 0.8)" in report.noise_added(experiment)
+    text = report.what_was_run(experiment, runs)
+    assert "conesep for 3 epochs on the CPU" in text and "infonce and infonce_early" in text
+    assert "we chose" not in text and "the text is" not in text
     assert text.count("stops early") == 1 and "best after 1 epoch," in text
 
 
 def test_on_a_users_table_it_says_which_method_was_chosen_and_that_no_noise_was_added():
     table = {"dataset": "table", "data_root": "data/{mine}.csv"}
-    text = report.what_was_run(made_up_experiment((0, 0), **table), [made_up_run("conesep_plus", 1)])
-    assert all(words in text for words in ("({mine}.csv)", "we chose conesep_plus", "no noise", "backbone siglip"))
+    experiment = made_up_experiment((0, 0), **table)
+    experiment.source.text_counts["over_long"] = 1
+    text = report.what_was_run(experiment, [made_up_run("conesep_plus", 1)])
+    assert all(words in text for words in ("({mine}.csv)", "we chose conesep_plus", "siglip", "In 1 of the triplets"))
+    assert "no noise" in report.noise_added(experiment)
     assert "we chose" not in report.what_was_run(made_up_experiment(method="tme", **table), [made_up_run("tme", 1)])
 
 
@@ -92,32 +99,34 @@ def test_the_scoring_is_explained_from_the_datasets_protocol():
         for each in (SUBSET_PROTOCOL, RECALL_PROTOCOL, kept_in)
     )
     assert "mean of R@5 and Rsubset@1" in subset and "Rsubset@k" in subset and "Rsubset" not in plain
-    assert "mean of R@1, R@10 and R@50." in plain
+    assert "mean of R@1, R@10 and R@50," in plain
     assert "cannot retrieve" in plain and "can retrieve" in other and "val gallery" in other
 
 
-def test_the_meaning_mentions_a_fall_and_a_concern_only_where_there_is_one():
-    assert "reached" not in report.meaning([made_up_run("conesep", 20.0, 50.2, 50.0)])
-    text = report.meaning([made_up_run("tme", 5.0, concerns=["It is blind."]), made_up_run("infonce", 20, 45, 30)])
+def test_a_fall_and_a_concern_are_mentioned_only_where_there_is_one():
+    assert "reached" not in report.course_of_training([made_up_run("conesep", 20.0, 50.2, 50.0)])
+    runs = [made_up_run("tme", 5.0, concerns=["It is blind."]), made_up_run("infonce", 20, 45, 30)]
+    runs[0].metrics["score"] = 1.0  # as on a test split, while the curve is on val
+    text = report.course_of_training(runs)
     assert "infonce reached 45.0 in epoch 2, and further training took it down to 30.0" in text
-    assert "It is blind." in text and "tme reached" not in text
+    assert "tme reached" not in text and "It is blind." in report.result(made_up_experiment(), runs)
 
 
 @pytest.mark.parametrize(
     ("kinds", "kept", "expected"),
     [
-        ((0, 0, 0, 2), (1, 0, 0, 0), "1 of the noisy ones wrong, and 0 of the clean ones, so the purity is 1.000."),
-        ((0, 3, 0, 2), (1, 1, 0, 0), "and 1 of the clean ones, so the purity is 0.500."),
-        ((0, 3, 0, 2), None, "AUROC of 0.750. mine makes no clean/noisy partition."),
-        ((0, 0, 0, 0), (1, 1, 0, 0), "wrong, so there is no AUROC. mine calls 2 triplets noisy, and 2 clean."),
-        ((1, 2, 3, 2), (0, 0, 0, 0), "no AUROC. mine calls 4 triplets noisy, and 0 clean."),
+        ((0, 0, 0, 2), (1, 0, 0, 0), "3 triplets noisy, of which we had made 1 wrong. It calls 1 clean, of which"),
+        ((0, 3, 0, 2), (1, 1, 1, 0), "It calls 3 clean, of which we had made 1 wrong."),
+        ((0, 3, 0, 2), None, "probability of 0.750."),
+        ((0, 0, 0, 0), (1, 1, 0, 0), "We made none of the triplets wrong"),
+        ((1, 2, 3, 2), (0, 0, 0, 0), "We made all of the triplets wrong"),
     ],
 )
 def test_the_noise_found_follows_the_record(kinds, kept, expected):
     run, trust = made_up_run("mine", 50.0), torch.tensor([4.0, 3, 2, 1])
     run.record, run.verdict = record_of(kinds), Verdict(trust, trust, trust, kept and torch.tensor(kept).bool())
     run.metrics["detection"] = detection(run.verdict, run.record)
-    assert report.noise_found(run).endswith(expected)
+    assert expected in report.noise_found(run)
 
 
 def test_the_table_has_every_model_and_category():
@@ -138,9 +147,11 @@ def test_a_report_on_pairs_has_both_directions_and_rsum_and_no_word_of_triplets(
     run.metrics["recall"] = dict.fromkeys(PAIR_PROTOCOL.score_of, 5.0)
     experiment.untrained = Scores(1.0, dict.fromkeys(PAIR_PROTOCOL.score_of, 1.0), {})
     assert report.scores_table(experiment, [run])["rSum"].tolist() == ["30.0", "6.0"]
-    text = " ".join([report.what_was_run(experiment, [run]), report.meaning([run]), report.files([run])])
-    text += report.how_it_is_scored(experiment)
-    assert "5 training pairs" in text and "i2t" in text and "triplet" not in text and "reference" not in text
+    shown = []
+    report.show_result(SimpleNamespace(update=lambda bundle, raw: shown.append(bundle)), experiment, [run])
+    text = shown[0]["text/plain"] + report.what_was_run(experiment, [run]) + report.files([run])
+    assert "5 training pairs" in text and "i2t" in text and PAIR_PROTOCOL.rule in text
+    assert not any(word in text for word in ("triplet", "reference", "Rsubset"))
 
 
 def test_a_users_names_stay_text(monkeypatch):

@@ -95,6 +95,8 @@ def result(experiment: Experiment, runs: Sequence[Run]) -> str:
     if baselines and round(baselines[0].metrics["score"], 1) > round(score, 1):
         best = baselines[0]
         sentences.append(f"The baseline {best.config.method} wins, so prefer its model, which is in {best.path}.")
+    if experiment.dataset.of_pairs:
+        sentences.append(f"In these scores, {experiment.dataset.protocol.rule}.")
     sentences += [concern for run in runs for concern in run.metrics.get("concerns", [])]
     sentences.append(f"This is one seed (seed {experiment.config.seed}), and another would give other numbers.")
     return " ".join(sentences)
@@ -151,10 +153,11 @@ def course_of_training(runs: Sequence[Run]) -> str:
     sentences = ["We report each run's last epoch, since picking the best would be choosing on the evaluation data."]
     for run in runs:
         best = max(run.history, key=lambda epoch: epoch["score"])
-        if best["score"] - run.metrics["score"] >= NOTABLE_FALL:
+        last = run.history[-1]["score"]
+        if best["score"] - last >= NOTABLE_FALL:
             sentences.append(
                 f"{run.config.method} reached {best['score']:.1f} in epoch {best['epoch']}, "
-                f"and further training took it down to {run.metrics['score']:.1f}."
+                f"and further training took it down to {last:.1f}."
             )
     return " ".join(sentences)
 

@@ -6,21 +6,22 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from conesep_course.plots.pictures import retrieval_figure
-from conesep_course.plots.style import GREY, panels
+from conesep_course.plots.style import panels
 from conesep_lib.datasets import Dataset
 from conesep_lib.evaluation import Retrieval
+from conesep_lib.experiment import Experiment
 from conesep_lib.runs import Run
 
 
-def training_figure(runs: Sequence[Run], untrained: float) -> Figure:
+def training_figure(experiment: Experiment, runs: Sequence[Run]) -> Figure:
     """Draw each run's score by epoch, beside the terms of the first run's loss."""
-    title = ", ".join(f"{run.config.method} ends at {run.metrics['score']:.1f}" for run in runs)
+    title = ", ".join(f"{run.config.method} ends at {run.history[-1]['score']:.1f}" for run in runs)
     figure, (left, right) = panels(title, columns=2, height=3.3)
     for run in runs:
         scores = [epoch["score"] for epoch in run.history]
         left.plot(range(1, len(scores) + 1), scores, marker="o", markevery=[-1], label=run.config.method)
-    left.axhline(untrained, color=GREY, linestyle=":", label="untrained")
-    left.set(title="The score after each epoch", ylabel="score (%)")
+    split = ", on the val split" if experiment.dataset.validation else ""  # the reported score is then on test
+    left.set(title=f"The score after each epoch{split}", ylabel="score (%)")
     history = runs[0].history
     for term in dict.fromkeys(term for epoch in history for term in epoch["losses"]):
         points = [(epoch["epoch"], epoch["losses"][term]) for epoch in history if term in epoch["losses"]]
