@@ -34,8 +34,11 @@ def rebuild(source: Path) -> None:
     notebook.metadata.jupytext["formats"] = "ipynb,py:percent"
     for number, cell in enumerate(notebook.cells):
         cell.id = f"cell-{number}"
-        for output in cell.get("outputs", []):
-            output.get("data", {}).pop(WIDGET_VIEW, None)  # saved controls are dead; a line of text says so
+        for output in list(cell.get("outputs", [])):
+            data = output.get("data", {})
+            data.pop(WIDGET_VIEW, None)  # saved controls are dead; a line of text says so
+            if ": 100%|" in data.get("text/plain", ""):  # a progress bar tells only of the machine that ran it
+                cell.outputs.remove(output)
     nbformat.write(notebook, source.with_suffix(".ipynb"))
     source.touch()  # Jupytext refuses a pair whose .ipynb is the newer
 

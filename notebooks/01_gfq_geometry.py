@@ -423,8 +423,8 @@ if UNDER_TEST:
 
 # %% [markdown]
 # EM is never told the colours of the bars, nor $\sigma$. Yet the low Gaussian settles on the clean triplets, and takes
-# about half of the data. Small-loss selection keeps the triplets that more probably belong to this Gaussian. The
-# library's `low_loss_probability` gives those probabilities, from scikit-learn's version of EM.
+# about half of the data. Small-loss selection keeps the triplets that more probably belong to this Gaussian. From here
+# on we use the library's version, `low_loss_probability`, which also keeps the Gaussians from becoming very narrow.
 #
 # ## 5. How good is the partition?
 #
