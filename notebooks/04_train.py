@@ -15,10 +15,9 @@
 # ---
 
 # %% [markdown]
-# # 04 · Train ConeSep, and unlearn the wrong triplets
+# # 04 · Train ConeSep, and unlearn the wrong examples
 #
-# This notebook trains a model to search for images, on examples of which some may be wrong. **Its result comes first.**
-# The details of the run follow, and then a lesson on how ConeSep unlearns.
+# We train a model to search for images. Its result comes first, and a lesson on ConeSep follows.
 
 # %% jupyter={"source_hidden": true} tags=["hide-input", "nbval-ignore-output"]
 # The imports, and the result
@@ -45,7 +44,7 @@ from conesep_lib.runs import train_baselines
 top_of_page = report.place_for_result()
 
 # %% jupyter={"source_hidden": true} tags=["parameters", "hide-input"]
-# The default settings. When papermill is given -p NAME VALUE, it adds a cell below that overrides them.
+# The default settings. With -p NAME VALUE, papermill adds a cell below that overrides them.
 sigma = "auto"  # share of the training rows to corrupt, from 0 to 1; auto is 0.2, or 0 on your own table or vectors
 noise = "mixed"  # mixed, hard, realistic, by_image, FILE.py:FUNCTION, the field's .npy, or an earlier run's noise.csv
 dataset = "wardrobe"  # wardrobe, wardrobe_pairs, shoes, fashioniq, cirr, karpathy, table or embeddings
@@ -88,7 +87,7 @@ retrain = False  # train again though the folder holds this run
 run_dir = ""  # empty for a folder under runs/ named after the settings
 
 # %% tags=["nbval-ignore-output"]
-experiment = prepare(read_config(globals()))  # read the data, add the noise, and encode the images and texts
+experiment = prepare(read_config(globals()))  # read the data, add the noise, and get the features
 runs = [train(experiment), *train_baselines(experiment)]
 report.show_result(top_of_page, experiment, runs)
 
@@ -163,7 +162,7 @@ def soft_label(plan, clean, gamma=0.7):
     return gamma * plan / plan.sum(1, keepdim=True) + (1 - gamma) * hard
 
 
-def transport(query, target, anchor, clean, epsilon=0.05):  # lesson 03; no gradient flows through the plan
+def transport(query, target, anchor, clean, epsilon=0.05):  # lesson 03; the plan has no gradient
     Z = torch.cat([query @ target.T, query @ anchor.T], dim=1)  # [B, 2B]
     return Z, btu.transport(Z, btu.forbidden_routes(clean), epsilon).plan
 
@@ -236,7 +235,8 @@ def unlearning_loss(Z, Y, tau=0.07):
 # %%
 def btu_terms(query, target, anchor, clean):
     Z, plan = transport(query, target, anchor, clean)
-    return 0.5 * nbl.intra_loss((query * anchor).sum(1)) + 0.5 * unlearning_loss(Z, soft_label(plan, clean))
+    intra = nbl.intra_loss((query * anchor).sum(1))
+    return 0.5 * intra + 0.5 * unlearning_loss(Z, soft_label(plan, clean))
 
 
 def conesep_loss(query, target, anchor, clean):
@@ -246,7 +246,8 @@ def conesep_loss(query, target, anchor, clean):
 
 
 library = ConeSepLoss()  # for any model and training loop; it makes the partition itself
-assert_close(conesep_loss(query, target, anchor, library.verdict(query, target).clean), library(query, target, anchor))
+its_choice = library.verdict(query, target).clean
+assert_close(conesep_loss(query, target, anchor, its_choice), library(query, target, anchor))
 
 # %% [markdown]
 # That is all of ConeSep. The anchors and the plan are used only in training, so they add nothing to the time of a

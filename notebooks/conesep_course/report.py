@@ -170,7 +170,7 @@ def examples(experiment: Experiment, retrieval: Retrieval) -> str:
     text = "The rank is the place of the first right answer, which has a blue frame. Rank 1 is best."
     if (missed & fits).any():
         text += (
-            " An image with an amber frame fits just as well, but is not labelled as right. In "
+            " Any image with an amber frame fits just as well, but is not labelled as right. In "
             f"{int((missed & fits).sum()):,} of the method's {int(missed.sum()):,} misses at rank 1, the first image "
             "is of that kind, so R@1 understates the model."
         )
