@@ -161,15 +161,16 @@ class _Unit(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, vectors: Tensor) -> Tensor:
-        unit = normalize(vectors, dim=-1)
-        context.save_for_backward(vectors, unit)
+        length = vectors.norm(dim=-1, keepdim=True).clamp_min(1e-12)
+        unit = vectors / length
+        context.save_for_backward(length, unit)
         return unit
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:
-        vectors, unit = context.saved_tensors
+        length, unit = context.saved_tensors
         along = (gradient * unit).sum(-1, keepdim=True)  # this part would change only a vector's length
-        return gradient.addcmul(unit, along, value=-1) / vectors.norm(dim=-1, keepdim=True).clamp_min(1e-12)
+        return gradient.addcmul(unit, along, value=-1) / length
 
 
 def _unit(vectors: Tensor) -> Tensor:
