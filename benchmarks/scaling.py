@@ -19,7 +19,6 @@ from torch.nn.functional import normalize
 from benchmarks.random_models import combiner_trainer
 from benchmarks.timing import duration, print_header, print_row, side_by_side
 from conesep_lib import Config, prepare, train
-from conesep_lib.audit import find_wrong
 from conesep_lib.datasets.base import Queries
 from conesep_lib.evaluation import pair_scores, target_ranks
 
@@ -65,12 +64,6 @@ def _scoring_pairs(images: int) -> float:
     return side_by_side([lambda: pair_scores(trainer.composer, trainer.data.features, pairs)], 1)[0]
 
 
-def _finding_wrong(rows: int) -> float:
-    images, texts = _vectors(rows)
-    texts[::5] = texts[::5].roll(1, 0)
-    return side_by_side([lambda: find_wrong(images, texts)], 1)[0]
-
-
 def _measured(job: Callable[[int], float], size: int) -> tuple[float, float]:
     torch.set_num_threads(1)
     job(QUERIES if job is _ranking else 256)  # so that imports are not counted
@@ -85,7 +78,6 @@ def report() -> None:
         ("ranking 4,000 queries", _ranking, (20_000, 200_000), "images"),
         ("a run of one epoch on pairs", _run_on_pairs, (10_000, 100_000), "pairs"),
         ("scoring pairs, with five captions an image", _scoring_pairs, (1000, 5000), "images"),
-        ("`find_wrong` on pairs", _finding_wrong, (10_000, 30_000), "rows"),
     ):
         with ProcessPoolExecutor(1, get_context("forkserver"), max_tasks_per_child=1) as pool:
             (small, small_memory), (large, large_memory) = pool.map(_measured, [job, job], sizes)
