@@ -70,29 +70,36 @@ def test_one_column_has_a_plan_when_every_row_is_clean_or_none_is(omega):
     assert OneColumnLoss(omega=omega, partition="share")(*vectors()).isfinite()
 
 
-@pytest.mark.parametrize("warming_up", [False, True])
-def test_ncr_equals_its_equations_and_each_network_trains_on_the_others_partition(warming_up):
+@pytest.mark.parametrize("epoch", [2, 3, 6, 7])  # the warm-up's last, and either end of the first half after it
+def test_ncr_equals_its_equations_and_each_network_trains_on_the_others_partition(epoch):
     torch.manual_seed(0)
     data = TrainingSet(synthetic.features(), synthetic.TRAIN[:6])
     twins = build_composer({"kind": "aligned", "image_width": synthetic.WIDTH, "twins": True}).eval()
     for weights in twins.parameters():
         weights.data += 0.3 * torch.randn_like(weights)
-    method, batch = ncr.NCR(Config(warmup_epochs=int(warming_up)), data, twins), data.batch(torch.arange(6))
+    method, batch = ncr.NCR(Config(epochs=12, warmup_epochs=3), data, twins), data.batch(torch.arange(6))
+    method.epoch = epoch
     chances = method.clean_chance.uniform_().tolist()
     both = [(each.query(batch.reference, batch.text) @ each.target(batch.target).T).tolist() for each in twins.networks]
 
     def rivals(s, i):
         return [s[i][j] for j in ROWS if j != i], [s[j][i] for j in ROWS if j != i]
 
+    def mean_hinges(s, i):
+        return sum(naive.mean(max(0.2 - s[i][i] + each, 0) for each in way) for way in rivals(s, i))
+
     def predicted(s, i):
-        above = [min(max(s[k][k] - naive.mean(map(naive.mean, rivals(s, k))), 0), 0.2) for k in ROWS]
-        return above[i] / max(above)  # the top tenth of six pairs is one
+        reached = [max(0.2 - mean_hinges(s, k) / 2, 0) for k in ROWS]
+        return reached[i] / max(reached)  # the top tenth of six pairs is one
 
     def loss(s, i, w):
-        if warming_up:
-            return sum(naive.mean(max(0.2 - s[i][i] + each, 0) for each in way) for way in rivals(s, i))
+        if epoch < 3:
+            return mean_hinges(s, i)
+        if epoch < 7 and w <= 0.5:
+            return 0
         label = w + (1 - w) * predicted(s, i) if w > 0.5 else naive.mean(predicted(each, i) for each in both)
-        return sum(max(0.2 * (10**label - 1) / 9 - s[i][i] + max(way), 0) for way in rivals(s, i))
+        semi_hard = [max([each for each in way if each < s[i][i]], default=-9) for way in rivals(s, i)]
+        return sum(max(0.2 * (10**label - 1) / 9 - s[i][i] + each, 0) for each in semi_hard)
 
     expected = naive.mean(loss(both[k], i, chances[1 - k][i]) for k in (0, 1) for i in ROWS)
     assert method(twins, batch)["triplet"].item() == pytest.approx(expected, rel=1e-4) and expected > 0

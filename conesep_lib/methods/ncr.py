@@ -1,6 +1,7 @@
 """NCR (Huang et al., NeurIPS 2021), adapted to our composer: two networks pick the clean pairs for each other.
 
 A pair's soft label sets the margin of its triplet loss, so a pair that looks wrong is hardly pulled together.
+docs/pairs.md lists where we depart from the authors' code.
 """
 
 from dataclasses import replace
@@ -17,26 +18,27 @@ from conesep_lib.methods.baselines import low_loss_probability
 MARGIN, CURVE = 0.2, 10  # α and m
 
 
-def triplet_losses(similarity: Tensor, negatives: Tensor, margin: Tensor | float, hardest: bool) -> Tensor:
-    """Each pair's hinge against its hardest negative, or its mean hinge, summed over both directions: [2, B].
+def triplet_losses(similarity: Tensor, negatives: Tensor, margin: Tensor | float, semi_hard: bool) -> Tensor:
+    """Return each pair's mean hinge, or its hinge against one negative, summed over both directions: [2, B].
 
     `similarity` is [2, B, B], one matrix for each network. `negatives` is [B, B] bool, and `margin` a number or [2, B].
+    The semi-hard negative is the most similar one that the pair still beats. The authors take the hardest of all,
+    but our networks seldom beat that one, and then lower their loss by making all cosines equal.
     """
-    wanted = (margin - similarity.diagonal(dim1=1, dim2=2))[:, :, None]
+    own = similarity.diagonal(dim1=1, dim2=2)
     losses = []
     for scores, counted in ((similarity, negatives), (similarity.mT, negatives.T)):
-        hinges = (wanted + scores).relu() * counted
-        losses.append(hinges.amax(2) if hardest else hinges.sum(2) / counted.sum(1).clamp_min(1))
+        hinges = ((margin - own)[:, :, None] + scores).relu() * counted
+        beaten = scores < own[:, :, None]
+        losses.append((hinges * beaten).amax(2) if semi_hard else hinges.sum(2) / counted.sum(1).clamp_min(1))
     return losses[0] + losses[1]
 
 
 def prediction(similarity: Tensor, negatives: Tensor) -> Tensor:
-    """P: how far a pair stands above its negatives, up to α, as a share of the same for the top tenth: [2, B]."""
-    counted = similarity * negatives
-    rivals = (counted.sum(2) / negatives.sum(1).clamp_min(1) + counted.sum(1) / negatives.sum(0).clamp_min(1)) / 2
-    above = (similarity.diagonal(dim1=1, dim2=2) - rivals).clamp(0, MARGIN)
-    top_tenth = above.topk(len(negatives) // 10 + 1).values.mean(1, keepdim=True)
-    return (above / top_tenth.clamp_min(1e-6)).clamp(max=1)
+    """Return P, which is how much of the margin a pair reaches, as a share of the same for the top tenth: [2, B]."""
+    reached = (MARGIN - triplet_losses(similarity, negatives, MARGIN, semi_hard=False) / 2).clamp_min(0)
+    top_tenth = reached.topk(len(negatives) // 10 + 1).values.mean(1, keepdim=True)
+    return (reached / top_tenth.clamp_min(1e-6)).clamp(max=1)
 
 
 class NCR(Method):
@@ -56,12 +58,14 @@ class NCR(Method):
         query, target = composer.query(batch.reference, batch.text), composer.target(batch.target)
         similarity, negatives = _by_network(query, target, batch.also_right)
         if self.warming_up:
-            return {"triplet": triplet_losses(similarity, negatives, MARGIN, hardest=False).mean()}
+            return {"triplet": triplet_losses(similarity, negatives, MARGIN, semi_hard=False).mean()}
         chance = self.clean_chance[:, batch.ids].flip(0)  # each network trains on the other's partition
         predicted = prediction(similarity.detach(), negatives)
         label = torch.where(chance > 0.5, chance + (1 - chance) * predicted, predicted.mean(0))
         margin = MARGIN * (CURVE**label - 1) / (CURVE - 1)
-        return {"triplet": triplet_losses(similarity, negatives, margin, hardest=True).mean()}
+        is_second_half = self.epoch >= (self.config.warmup_epochs + self.config.epochs) // 2
+        trained_on = (chance > 0.5) | is_second_half
+        return {"triplet": (trained_on * triplet_losses(similarity, negatives, margin, semi_hard=True)).mean()}
 
     def judge(self, composer: Composer) -> Verdict:
         losses = self.losses(composer).mean(0)
@@ -73,7 +77,7 @@ class NCR(Method):
         losses = queries.new_empty(2, len(queries))
         for ids in self.random_batches():
             similarity, negatives = _by_network(queries[ids], targets[ids], self.data.also_right(ids.cpu()))
-            losses[:, ids] = triplet_losses(similarity, negatives, MARGIN, hardest=False)
+            losses[:, ids] = triplet_losses(similarity, negatives, MARGIN, semi_hard=False)
         return losses
 
 
