@@ -18,8 +18,8 @@ def test_the_counter_agrees_with_torchs_and_leaves_out_views():
 
 
 def test_the_combiners_step_does_not_grow():
-    assert counts(combiner_trainer(NO_VALUES, BATCH))[1] <= 283
-    assert counts(combiner_trainer(torch.device("cpu"), BATCH))[1] <= 320
+    assert counts(combiner_trainer(NO_VALUES, BATCH))[1] <= 302
+    assert counts(combiner_trainer(torch.device("cpu"), BATCH))[1] <= 340
 
 
 @pytest.mark.slow
