@@ -13,6 +13,7 @@ from IPython.display import DisplayHandle, display
 from conesep_lib._support.progress import write_to_terminal
 from conesep_lib.backbones import NO_BACKBONE
 from conesep_lib.config import METHODS, OWN_DATA
+from conesep_lib.datasets.base import PairProtocol
 from conesep_lib.evaluation import Retrieval, Scores
 from conesep_lib.experiment import Experiment
 from conesep_lib.methods import method_class
@@ -95,7 +96,7 @@ def result(experiment: Experiment, runs: Sequence[Run]) -> str:
     if baselines and round(baselines[0].metrics["score"], 1) > round(score, 1):
         best = baselines[0]
         sentences.append(f"The baseline {best.config.method} wins, so prefer its model, which is in {best.path}.")
-    if experiment.dataset.of_pairs:
+    if isinstance(experiment.dataset.protocol, PairProtocol):
         sentences.append(f"In these scores, {experiment.dataset.protocol.rule}.")
     sentences += [concern for run in runs for concern in run.metrics.get("concerns", [])]
     sentences.append(f"This is one seed (seed {experiment.config.seed}), and another would give other numbers.")
