@@ -194,7 +194,7 @@ def test_img2datasets_bytes_are_read_and_its_failed_downloads_named(read, tmp_pa
         for image, text in PAIRS
     ]
     table = pa.Table.from_pylist([*rows, rows[0] | {"jpg": None}])
-    with pytest.raises(ConeSepError, match=r"the image on line 25 \(missing\).*missing_images skip"):
+    with pytest.raises(ConeSepError, match=r"an empty path on line 25 \(missing\).*missing_images skip"):
         read(table, "00000.parquet")
     dataset = read(table, "00000.parquet", missing_images="skip")
     found = [(dataset.images.paths[i].read_bytes(), dataset.texts[t]) for i, t, _ in dataset.rows[:24].tolist()]

@@ -1,7 +1,6 @@
 """The project's own CSV files, which people also open, sort and save in spreadsheets."""
 
 import glob
-import io
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -51,7 +50,7 @@ def read_by_triplet(path: Path, numbers: Sequence[str], count: int | None = None
     remedy = "Restore it, or train again with retrain."
     try:
         content = path.read_bytes()
-        table = pd.read_csv(io.BytesIO(content)).dropna(how="all")
+        table = pd.read_csv(path).dropna(how="all")
     except (OSError, ValueError) as error:
         raise ConeSepError(f"Could not read {path}: {error}. {remedy}") from None
     for name in ("triplet", *numbers):

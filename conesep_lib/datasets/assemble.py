@@ -114,10 +114,8 @@ def kept_apart(dataset: AnyDataset) -> AnyDataset:
     else:
         train = dataset.by_content(dataset.train)
         if train[:, 0].equal(train[:, 2]):
-            raise ConeSepError(
-                f"{dataset.name}: in every training row the target is the same picture as the reference, so there is "
-                "no change to learn. Check that the two columns name different images."
-            )
+            problem = "in every training row the target is the same picture as the reference"
+            raise ConeSepError(f"{dataset.name}: {problem}, so there is no change to learn. Check the two columns.")
         seen = is_among(train, dataset.by_content(torch.cat([queries.triplets for queries in dataset.evaluation])))
         groups = None
         reason = "they are also scored on"

@@ -30,7 +30,7 @@ SEPARATORS = ",;\t|"
 PARQUET = re.compile(r"\.(parquet|pq)(\.(gzip|snappy|zstd?|brotli|lz4))?$")  # a codec that pyarrow undoes itself
 NOT_READ = re.compile(r"\.(xlsb?|ods|numbers|zip|tar|bz2|xz|zstd?|7z|arrow|feather|pkl|pickle|np[yz]|h5|db|sqlite)$")
 ESCAPED_SPACE = re.compile(r"_x000([9A-Da-d])_")  # such as a carriage return, which openpyxl leaves as Excel stores it
-NOT_TEXT = re.compile(r"[\0\ud800-\udfff]")  # JSON and Parquet can hold these, but audit.csv could not
+NOT_TEXT = re.compile(r"[\0\ud800-\udfff]|\\u0000")  # JSON and Parquet can hold these, but audit.csv could not
 QUOTE_REMEDY = 'Put a cell that holds quotation marks between two more, and double those inside: "a 3"" heel".'
 JSON_REMEDY = (
     'Each row must be one JSON object, such as {"image": "a.jpg", "text": "a red bag"}, in an array or on a line of '
@@ -248,7 +248,7 @@ def _as_text(value: Any, table: Path) -> str:
         case _:
             text = "" if value is None else str(value)
     if NOT_TEXT.search(text):
-        return Unusable(NOT_TEXT.sub("?", text), "holds a NUL, half of an escaped character, or bytes of no text.")
+        return Unusable(NOT_TEXT.sub("?", text), "holds a NUL, half an escaped character or stray bytes. Remove them.")
     parts = value if isinstance(value, list) else []
     if isinstance(value, dict) or not all(isinstance(part, str | bytes | None) for part in parts):
         return Unusable(text, "holds nested values. Give one path, one text or a list of texts.")

@@ -71,13 +71,12 @@ def read_sheet(path: Path, encoding: str = "utf-8", columns: Sequence[str] = ())
     if _lacking(header, layout) and any(are_images([cell], path.parent) for cell in top[0][1]):
         remedy = "Add a first line that names the columns, such as image and text, and separate them as the rows do."
         raise fault(path.name, top[0][0], f"this row names an image, so the table has no header. {remedy}")
-    places = _places(path.name, line, header, layout)
-    if layout is TRIPLET and not _lacking(header, PAIR):  # as in image_name, caption, source
-        references = [cells[places["reference"]] for _, cells in top[at + 1 :] if len(cells) > places["reference"]]
-        if not are_images(references, path.parent):
+    if layout is TRIPLET and not _lacking(header, PAIR):  # image_name, caption, source could be either
+        column = _places(path.name, line, header, TRIPLET)["reference"]
+        if not are_images([cells[column] for _, cells in top[at + 1 :] if column < len(cells)], path.parent):
             layout = PAIR
-            places = _places(path.name, line, header, layout)
 
+    places = _places(path.name, line, header, layout)
     text_places = sorted({places["text"], *(_named(header, NUMBERED) if layout is PAIR else [])})
     sheet = Sheet(path.name, header, [], [], places, text_places)
     for line, cells in chain(top[at + 1 :], records):
@@ -123,10 +122,8 @@ def _places(name: str, line: int, header: list[str], layout: Layout) -> dict[str
             places["target" if part == "image" else part] = found[0]
         elif part != "split":
             shown = ", ".join(repr(column[:40]) for column in header[:8])
-            remedy = (
-                f"The header must lie in the first {HEADER_WITHIN} rows, separated by commas, semicolons, tabs or "
-                f"pipes. If its columns have other names, give them: {NAME_THEM}"
-            )
+            rule = f"The header must lie in the first {HEADER_WITHIN} rows, and use commas, semicolons, tabs or pipes."
+            remedy = f"{rule} If its columns have other names, give them: {NAME_THEM}"
             raise fault(name, line, f"there is no column named {best} among {shown}. {remedy}")
     return places
 

@@ -171,10 +171,8 @@ def _rows(sheet: Sheet, folders: list[Path]) -> tuple[list[Row], dict[str, Path]
         if not cell or (folder, cell) not in names:
             path, found = locate(cell, folder)
             name = normalize("NFC", (path.relative_to(home) if path.is_relative_to(home) else path).as_posix())
-            if not cell:
-                name = "the image" if sheet.of_pairs else f"the {part}"
             if not found:  # the name of a lost file carries its line into the message and into dropped.csv
-                name = f"{name} on line {sheet.lines[row]}"
+                name = f"{name if cell else 'an empty path'} on line {sheet.lines[row]}"
             names[folder, cell] = name
             paths[name] = path
         return names[folder, cell]
