@@ -64,7 +64,8 @@ def write_tiny_blip2(folder, seed=0, query_tokens=32, dropout=0.1):
         for values in model.vision_model.post_layernorm.parameters():
             torch.nn.init.normal_(values, mean=values.mean().item(), std=0.2)
     model.save_pretrained(folder)
-    BertTokenizer(vocab={word: index for index, word in enumerate(vocabulary)}).save_pretrained(folder)
+    words = {word: index for index, word in enumerate(vocabulary)}
+    BertTokenizer(vocab=words, do_lower_case=True).save_pretrained(folder)
     return f"blip2:{folder}"
 
 
@@ -88,7 +89,8 @@ def write_tiny_hf_clip(folder):
         torch.manual_seed(0)
         CLIPModel(config).save_pretrained(folder)
     words = {word: index for index, word in enumerate(vocabulary)}
-    BertTokenizer(vocab=words, model_input_names=["input_ids", "attention_mask"]).save_pretrained(folder)
+    inputs = ["input_ids", "attention_mask"]
+    BertTokenizer(vocab=words, do_lower_case=True, model_input_names=inputs).save_pretrained(folder)
     CLIPImageProcessor(size={"shortest_edge": 40}, crop_size=IMAGE_SIZE, image_mean=[0.1, 0.2, 0.3]).save_pretrained(
         folder
     )

@@ -41,6 +41,9 @@ class QFormer(Composer):
         self.word_width = sizes.hidden_size
         self.padding_id = config["padding_id"]
         self.qformer = Blip2QFormerModel(sizes)
+        for name, module in self.qformer.named_modules():
+            if name.endswith("attention.attention"):  # versions of transformers differ in where they keep this rate
+                module.attention_dropout = sizes.attention_probs_dropout_prob
         self.word_embeddings = nn.Embedding(sizes.vocab_size, self.word_width)
         self.position_embeddings = nn.Embedding(sizes.max_position_embeddings, self.word_width)
         self.prompt = nn.Parameter(0.02 * torch.randn(config["query_tokens"], self.word_width))
