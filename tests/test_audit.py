@@ -112,7 +112,7 @@ def test_texts_that_the_backbone_cannot_read_are_pointed_out(prepared, capsys):
 
 
 def test_a_table_that_asks_for_no_change_is_refused(prepared):
-    with pytest.raises(ConeSepError, match="in every row the target is the same picture as the reference"):
+    with pytest.raises(ConeSepError, match="in every training row the target is the same picture as the reference"):
         prepared([("0.png", "a", "copy.png"), *((r, text, r) for r, text, _ in chain(12))])
 
 

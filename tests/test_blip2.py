@@ -8,12 +8,13 @@ import huggingface_hub.constants
 import numpy as np
 import pytest
 import torch
+import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from tiny_datasets import edit_json, own_cache, write_shoes, write_shoes_annotations  # noqa: F401
 from tiny_models import IMAGE_SIZE, write_tiny_blip2
 from torch.nn.functional import normalize, scaled_dot_product_attention
-from transformers import AutoTokenizer, Blip2ForImageTextRetrieval, BlipImageProcessor
+from transformers import AutoTokenizer, Blip2ForImageTextRetrieval
 
 from conesep_course.studies.ablations import ConeSepNoDropout
 from conesep_lib import ConeSepError, Config, load_run, prepare, train
@@ -101,7 +102,8 @@ def test_conesep_learns_once_the_qformer_is_pretrained(tmp_path, config):
 def test_target_features_equal_the_stock_models(config, folder):
     experiment = prepare(config)
     pictures = [Image.open(path) for path in experiment.dataset.images.paths]
-    processor = BlipImageProcessor(size={"height": IMAGE_SIZE, "width": IMAGE_SIZE})
+    with_pillow = getattr(transformers, "BlipImageProcessorPil", transformers.BlipImageProcessor)  # by its version
+    processor = with_pillow(size={"height": IMAGE_SIZE, "width": IMAGE_SIZE})
     pixels = processor(pictures, return_tensors="pt").pixel_values
     stock = Blip2ForImageTextRetrieval.from_pretrained(folder)
     expected = stock(pixels, torch.tensor([[2, 3]])).image_embeds  # [16, 32, D]
