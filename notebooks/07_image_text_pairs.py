@@ -15,26 +15,20 @@
 # ---
 
 # %% [markdown]
-# # 07 · Beyond triplets: noisy image-text pairs
+# # 07 · Beyond triplets: what can we do about wrong captions?
 #
-# So far the course has been about **triplets** (a reference image, a text that asks for a change, and a target
-# image), and about ConeSep, a method for training when some triplets are wrong. The study of wrong training examples
-# in retrieval began with a simpler case. Models that match images with texts learn from pairs gathered on the web,
-# and many of those captions do not describe their image. When the parts of a training example do not belong together,
-# we speak of **noisy correspondence**. In this lesson we see how a wrong pair differs from a wrong class label, build
-# the standard remedies, and find out which of them ConeSep inherited.
+# So far the course has been about triplets. The study of wrong training examples in retrieval began with a simpler
+# case. Models that match images with texts learn from **pairs** gathered on the web, and many of those captions do not
+# describe their image. When the parts of a training example do not belong together, we speak of **noisy
+# correspondence**. In this lesson we build the standard remedies for it, and find out which of them ConeSep inherited.
 #
-# **You will be able to** say why noisy correspondence is not label noise, write five standard remedies in a few lines
+# **You will be able to** say why noisy correspondence is not label noise, write six standard remedies in a few lines
 # each, and place ConeSep among them.
 #
-# **It assumes** PyTorch, Bayes' rule, and the outline of ConeSep from the [tour](tour.ipynb) or from lessons
-# [00](00_ntc_noise.ipynb) to [04](04_train.ipynb). The [glossary](../docs/glossary.md) lists the notation. **It
-# takes** about 35 minutes to read and a minute to run.
+# **This lesson assumes** PyTorch and lessons [00](00_ntc_noise.ipynb) to [02](02_nbl_negative_composition.ipynb).
+# [The glossary](../docs/glossary.md) lists every symbol. **It takes** about 35 minutes to read, and a minute to run.
 #
-# Each constant below is explained where the lesson first needs it. You can change the constants and run the lesson
-# again. If a sentence about a result no longer holds, a note beside that sentence will say so. After you change a
-# constant, a cell that would use values made with the old one prints an "Out of date" note, which names the cells to
-# run again.
+# **To experiment,** change a constant, and then run all the cells below it. The text describes the default constants.
 
 # %%
 import math
@@ -42,10 +36,8 @@ import math
 import ipywidgets
 import pandas as pd
 import torch
-from sklearn.mixture import GaussianMixture
 from torch import nn
 from torch.nn.functional import cross_entropy, normalize
-from torch.testing import assert_close
 
 from conesep_course import UNDER_TEST
 from conesep_course.exercises.pairs import check_crossing, check_hardest_negative_loss, check_keep_rate
@@ -56,6 +48,7 @@ from conesep_course.studies.published import published
 from conesep_lib import Config, prepare
 from conesep_lib.comparing import HIGHER, gap
 from conesep_lib.datasets import wardrobe
+from conesep_lib.methods.baselines import low_loss_probability
 from conesep_lib.studies.tables import rows, summary
 
 torch.set_num_threads(1)  # models this small gain nothing from more
@@ -68,7 +61,7 @@ TAU, MARGIN = 0.07, 0.2  # the softmax's temperature, and the hinge loss's margi
 SEEDS = (0, 1, 2)
 
 assert 0 <= SIGMA <= 1, "SIGMA is a share, from 0 to 1."
-assert 2 <= BATCH <= PAIRS <= 4200, "BATCH must be from 2 to PAIRS, and PAIRS at most 4200: section 4 needs the rest."
+assert 2 <= BATCH <= PAIRS <= 4200, "BATCH must be from 2 to PAIRS, and PAIRS at most 4200: remedy 6 needs the rest."
 assert 1 <= WARMUP <= EPOCHS, "WARMUP must be from 1 to EPOCHS."
 
 # %% [markdown]
@@ -78,10 +71,9 @@ assert 1 <= WARMUP <= EPOCHS, "WARMUP must be from 1 to EPOCHS."
 # **look**, which consists of three attributes: a category, a colour and a pattern. We write the garment's caption
 # from its look.
 #
-# A frozen ResNet-18 turns each image into a vector of features. MiniLM, a small language model that is also frozen,
-# does the same for each caption. (The course calls such pretrained networks a **backbone**, and this one is named
-# `small`.) The two networks were trained separately, so nothing yet connects the word "teal" with the colour teal.
-# That connection is what we will train.
+# Our frozen backbone, `small`, turns each image into features with a ResNet-18, and each caption with a language model
+# called MiniLM. The two were trained separately, so nothing yet connects the word "teal" with the colour teal. That
+# connection is what we will train.
 #
 # We train on `PAIRS` pairs. For testing we take other garments, one of each look, so that every test image has
 # exactly one right caption and every test caption has exactly one right image.
@@ -180,8 +172,7 @@ if UNDER_TEST:  # Correction repairs most wrong colours, but few wrong captions
 # correspondence apart from noisy labels:
 #
 # - **There is no list of classes to choose from.** We can ask whether a pair matches, but we can seldom say what the
-#   right caption is. Many methods for noisy labels rely on a table of how often each class is mistaken for each other
-#   class. Without classes, we cannot build that table.
+#   right caption is.
 # - **A caption can be partly wrong,** as the first figure shows. It may have the colour right and the garment wrong.
 # - **One error does harm twice.** A matching model is trained to pull each caption towards its own image, and to push
 #   it away from the batch's other images. So a wrong caption is pulled towards an image that it does not describe. It
@@ -217,8 +208,8 @@ def infonce(similarity):  # [B, B] gives [B]
 
 
 @torch.no_grad()
-def recall(model):
-    similarity, own = model(test, test), torch.arange(len(test))
+def recall(model, image_ids=test, caption_ids=test):
+    similarity, own = model(image_ids, caption_ids), torch.arange(len(image_ids))
     directions = {"image to text": similarity, "text to image": similarity.T}
     return {name: 100 * float((each.argmax(1) == own).float().mean()) for name, each in directions.items()}
 
@@ -282,86 +273,53 @@ if UNDER_TEST:  # as their loss falls, the recall falls too
     assert history["recall"].iloc[-1] < history["recall"].max() - 5
 
 # %% [markdown]
-# The figure shows one seed. The loss of the clean pairs falls first, because they all follow one rule, which the
-# model can learn. The recall rises during this early stage. The wrong pairs follow no rule and must be learned one by
-# one. That takes longer, and as their loss falls, the recall falls too, because fitting the wrong pairs distorts the
-# rule. The recall levels off far under its early peak. This is the **memorisation effect**, which lesson 00 showed
-# for triplets and which was first seen with noisy labels. It gives us an opportunity. We can train on every pair for
-# a few epochs, which are called the **warm-up**. The recall may have passed its peak by then. But most wrong pairs
-# are not yet memorised, so a small loss is a sign of a clean pair.
+# The figure shows one seed. The clean pairs all follow one rule, so their loss falls first, and the recall rises. The
+# wrong pairs must be learned one by one, and as their loss falls, the recall falls too. This is the **memorisation
+# effect**, which lesson 00 showed for triplets. The first three remedies all make use of it.
 #
-# ## 4. Five remedies
+# ## 4. Six remedies
 #
-# ### Remedy 1: select pairs with a mixture of two Gaussians
+# ### Remedy 1: stop early
 #
-# We would like to train only on the pairs with a small loss, so we must decide where "small" ends. Suppose that the
-# losses of the $N$ training pairs come from two Gaussians, a low one for the clean pairs and a high one for the wrong
-# pairs. Such a model is called a **mixture**. Gaussian $k$ has a share $\pi_k$ of the pairs, a mean $\mu_k$ and a
-# variance $v_k$. We write $\mathcal N$ for a Gaussian's density.
-#
-# If we knew those numbers, Bayes' rule would give the probability $w_{ik}$ that loss $i$ came from Gaussian $k$. If
-# instead we knew the probabilities, we could compute each Gaussian's share, mean and variance, counting loss $i$ with
-# the weight $w_{ik}$. **Expectation-maximisation** (EM) alternates between these two calculations, which are called
-# the E step (on the left) and the M step (on the right):
-#
-# $$w_{ik} \propto \pi_k\, \mathcal N(\ell_i;\, \mu_k, v_k) \qquad\qquad
-# \pi_k = \frac1N \sum_i w_{ik}, \quad \mu_k = \frac{\sum_i w_{ik} \ell_i}{\sum_i w_{ik}}, \quad
-# v_k = \frac{\sum_i w_{ik} (\ell_i - \mu_k)^2}{\sum_i w_{ik}}$$
-#
-# The sign $\propto$ means that we scale each pair's two probabilities to sum to 1. The probability for the low
-# Gaussian is the probability that the pair is clean, and we use it as the pair's weight $w_i$. A weight near 0 all
-# but drops the pair, so this is a soft way to select. Our `judge` is `by_own_loss`, which fits the mixture again
-# before each epoch once the warm-up is over.
+# The figure suggests that we simply stop at the peak. We may not read that epoch off the figure, because it shows the
+# test pairs. So we first train without a fifth of the training pairs, and measure the recall on that fifth after each
+# epoch. Those pairs are as noisy as the rest, but only their clean ones can be retrieved, so their recall still rises
+# and falls with the model's quality. We then train afresh on all the pairs, for the best number of epochs. The
+# library's method `infonce_early` does the same.
 
 
 # %%
-def log_densities(values, share, mean, variance):  # log π N(value; μ, v): [N] gives [N, 2]
-    return share.log() - ((values[:, None] - mean) ** 2 / variance + (2 * torch.pi * variance).log()) / 2
+def stop_early(partner, seed):
+    kept = PAIRS * 4 // 5
+    held_out, recalls = (torch.arange(kept, PAIRS), partner[kept:]), []
+    fit(partner[:kept], seed, after_epoch=lambda model: recalls.append(sum(recall(model, *held_out).values())))
+    return fit(partner, seed, epochs=1 + recalls.index(max(recalls)))
 
-
-def two_gaussians(losses, steps=50):
-    share, mean, variance = torch.full((2,), 0.5), torch.stack([losses.min(), losses.max()]), losses.var().repeat(2)
-    for _ in range(steps):
-        w = log_densities(losses, share, mean, variance).softmax(1)  # the E step
-        share, mean = w.mean(0), losses @ w / w.sum(0)  # the M step
-        variance = (w * (losses[:, None] - mean) ** 2).sum(0) / w.sum(0) + 1e-3  # kept above 0
-    return share, mean, variance
-
-
-def clean_chance(losses):
-    return log_densities(losses, *two_gaussians(losses)).softmax(1)[:, 0]
-
-
-def by_own_loss(model, partner, epoch):
-    return clean_chance(pair_losses(model, partner)) if epoch >= WARMUP else torch.ones(PAIRS)
-
-
-# On made-up losses, our EM must find the means that scikit-learn finds.
-made_up = torch.randn(600, generator=torch.Generator().manual_seed(0)) + 4 * (torch.arange(600) < 200)
-theirs = GaussianMixture(2, tol=1e-9, max_iter=2000, reg_covar=1e-3, random_state=0).fit(made_up.double()[:, None])
-assert_close(two_gaussians(made_up)[1].tolist(), sorted(theirs.means_[:, 0].tolist()), atol=0.01, rtol=0)
 
 # %% [markdown]
-# The next figure fits the mixture to the losses that we recorded in section 3. The bars are a histogram of the
-# losses. Their colours show which pairs are clean and which are wrong, which EM is never told. The curves are the two
-# Gaussians. The title compares EM's estimate of the share of clean pairs with the true share, both out of all the
-# training pairs. One slider chooses the epoch, and the other chooses the number of steps of EM.
+# ### Remedy 2: select the pairs with a small loss
+#
+# Stopping early also stops the learning of the clean pairs. We would rather go on with those alone. So we train on
+# every pair for a few epochs, which are called the **warm-up**. Most wrong pairs are not yet memorised by then, so a
+# small loss is a sign of a clean pair. [Lesson 01](01_gfq_geometry.ipynb) showed how a mixture of two Gaussians turns
+# each loss into a probability of being clean. We take that probability as the pair's weight $w_i$, and fit the mixture
+# again before each epoch.
+#
+# The figure below applies the mixture to the losses that we recorded in section 3. The colours show which pairs are
+# clean, which the mixture is never told. The slider chooses the epoch.
 
 
 # %%
-def draw_mixture(epoch, steps):
+def by_own_loss(model, partner, epoch):
+    return low_loss_probability(pair_losses(model, partner)) if epoch >= WARMUP else torch.ones(PAIRS)
+
+
+def draw_mixture(epoch):
     losses = by_epoch[epoch - 1][0]
-    grid = torch.linspace(-3, float(losses.max()) + 2, 300)
-    densities = log_densities(grid, *two_gaussians(losses, steps)).exp()
-    return plots.mixture_figure(losses, is_clean, grid, densities, steps, epoch)
+    return plots.mixture_figure(losses, is_clean, low_loss_probability(losses) > 0.5, epoch)
 
 
-explore(
-    draw_mixture,
-    "07_mixture",
-    epoch=ipywidgets.IntSlider(WARMUP, 1, EPOCHS, description="losses after epoch"),
-    steps=ipywidgets.IntSlider(50, 0, 50, description="steps of EM"),
-)
+explore(draw_mixture, "07_mixture", epoch=ipywidgets.IntSlider(WARMUP, 1, EPOCHS, description="losses after epoch"))
 
 # %% jupyter={"source_hidden": true} tags=["hide-input"]
 # Checks on the findings
@@ -370,11 +328,10 @@ if UNDER_TEST:  # the two humps move towards each other
     assert apart[EPOCHS] < 0.6 * apart[WARMUP]
 
 # %% [markdown]
-# Move the first slider to the last epoch, and the two humps move towards each other. By then the model has memorised
-# many wrong pairs, and a small loss says much less. Note that EM is never told $\sigma$: it estimates the share of
-# clean pairs by itself.
+# Move the slider to the last epoch, and the two humps move towards each other. By then the model has memorised many
+# wrong pairs, and a small loss says much less. That is why selection must start early.
 #
-# ### Remedy 2: co-teaching, in which two networks select for each other
+# ### Remedy 3: co-teaching, in which two networks select for each other
 #
 # A network that selects its own pairs confirms its own mistakes. A wrong pair that slips in is trained on, gets a
 # smaller loss, and is selected again. **Co-teaching** breaks that circle by training two networks from different
@@ -399,7 +356,7 @@ def co_teach(partner, seed):
 
 
 # %% [markdown]
-# ### Remedy 3: soften the margin, as NCR does
+# ### Remedy 4: soften the margin, as NCR does
 #
 # For a long time, matching models were trained with a **hinge** loss. The other captions and images in a pair's batch
 # are called its **negatives**. The hinge loss asks an image to be closer to its own caption than to any negative
@@ -411,13 +368,14 @@ def co_teach(partner, seed):
 #
 # $$m_i = m\, \frac{10^{w_i} - 1}{9}, \qquad \ell_i = \sum_{j \ne i} [m_i - S_{ii} + S_{ij}]_+ + [m_i - S_{ii} + S_{ji}]_+$$
 #
-# Here $[x]_+$ means $\max(x, 0)$, and we take the weight $w_i$ from the mixture of remedy 1. A weight of 1 gives the
+# Here $[x]_+$ means $\max(x, 0)$, and we take the weight $w_i$ from the mixture of remedy 2. A weight of 1 gives the
 # whole margin, and a weight of one half gives only about a quarter of the margin.
 #
 # A margin of 0 does not switch the loss off. The loss still asks an image to be at least as close to its own caption
-# as to any other in the batch, even if its own caption is wrong. So NCR, early in its training, also leaves out the
-# pairs that the mixture calls wrong. We try the soft margin both with and without that selection. The full NCR also
-# uses two networks, and refines $w_i$ with their predictions, which we leave out.
+# as to any other in the batch, even if its own caption is wrong. So NCR also leaves out the pairs that the mixture
+# calls wrong, for the first half of its epochs after the warm-up. We try the soft margin both with and without
+# selection. The full NCR, which is the library's method `ncr`, also has two networks that select for each other, and
+# it refines $w_i$ with their predictions.
 
 
 # %%
@@ -436,21 +394,12 @@ def soft_margin_selected(similarity, weights):
 
 
 # %% [markdown]
-# ### Remedy 4: a robust loss that learns from the negatives
+# ### Remedy 5: use a robust loss
 #
-# A loss is called **robust** if wrong pairs do it little harm even when they stay in the training set. The statement
-# "this image matches this caption" is false for a share $\sigma$ of the pairs. The statement "this image does *not*
-# match that other caption" is nearly always true, however noisy the data are. The **complementary loss**, from a
-# method called RCL (Robust Cross-modal Learning), trains on the second kind of statement alone. Let $p_{ij}$ be the
-# softmax of row $i$ of $S/\tau$. The loss for that row is below, and we add the same loss for the columns.
-#
-# $$\ell_i = -\sum_{j \ne i} \log(1 - p_{ij})$$
-#
-# You have met this loss before: it is ConeSep's $L_{robust}$, from lesson 02. Consider a pair that the model
-# disbelieves, so that $p_{ii}$ is tiny. InfoNCE pulls hardest on just such a pair. In the complementary loss,
-# $S_{ii}$ appears only in the softmax's denominator, as the term $e^{S_{ii}/\tau}$. A tiny $p_{ii}$ means that this
-# term is a tiny part of the denominator, so raising $S_{ii}$ barely changes the loss. The complementary loss
-# therefore hardly pulls on the pair at all. The loss needs no warm-up and no selection.
+# ConeSep's $L_{robust}$, which [lesson 02](02_nbl_negative_composition.ipynb) explains, was first made for pairs. It
+# is the **complementary loss** of a method called RCL. It only pushes each image away from the batch's other
+# captions, so it hardly pulls on a pair that the model disbelieves. It needs no warm-up and no selection. On pairs we
+# add it up over both directions.
 
 
 # %%
@@ -461,7 +410,7 @@ def complementary(similarity, weights):
 
 
 # %% [markdown]
-# ### Remedy 5: filter the pairs with a fixed model
+# ### Remedy 6: filter the pairs with a fixed model
 #
 # The remedy that is used most on large datasets is also the plainest. We score every pair once, with a fixed model
 # that was trained on other data, and drop the pairs that score below a threshold. For example, the dataset LAION-400M
@@ -469,7 +418,7 @@ def complementary(similarity, weights):
 # at least 0.3. A fixed model cannot memorise our wrong pairs, but its own mistakes pass into our training set.
 #
 # In place of CLIP, we train another two-tower model on 300 clean pairs from outside the training set. In place of a
-# threshold chosen by hand, we fit remedy 1's mixture to that model's cosines, and keep the pairs that the mixture
+# threshold chosen by hand, we fit the mixture to that model's cosines, and keep the pairs that the mixture
 # calls clean. Keep in mind that the 300 extra pairs are knowledge that the other remedies lack.
 
 
@@ -491,27 +440,25 @@ outsider = train_outsider()
 def filtered(partner):
     with torch.no_grad():
         score = outsider(torch.arange(PAIRS), partner).diagonal()
-    keep = (clean_chance(-10 * score) > 0.5).float()  # negated and scaled to look like a loss
+    keep = (low_loss_probability(-score) > 0.5).float()  # a high cosine counts as a low loss
     return lambda model, partner, epoch: keep
 
 
 # %% [markdown]
 # ## 5. Comparing the remedies
 #
-# We now train every method once for each seed. All methods get the same towers, learning rate and number of epochs,
-# and none is tuned. A seed decides the noise, the first weights and the batches. Six rows of the table are remedies:
-# weighting by the mixture (remedy 1), co-teaching (2), the soft margin without and with selection (3), the
-# complementary loss (4), and filtering (5). The other four rows, which stand among them, are for reference. Plain
-# InfoNCE and the plain hinge loss trust every pair. The fixed model of remedy 5 is also scored by itself. Last comes
-# an **oracle**, which is told which pairs are clean and trains on those alone.
+# We now train every method once for each seed, which decides the noise, the first weights and the batches. All
+# methods get the same towers and learning rate, and none is tuned. Four rows are there for reference. Plain InfoNCE
+# and the plain hinge loss trust every pair, the fixed model of remedy 6 is scored by itself, and the **oracle** is
+# told which pairs are clean and trains on those alone.
 #
-# The table gives each method's R@1 in both directions, as a mean over the seeds. Its last column is the method's
-# difference from plain InfoNCE, averaged over the two directions, with a 95% confidence interval. As in lesson 05, we
-# call a difference "within noise" when its interval includes zero.
+# The table gives each method's R@1 in both directions, as a mean over the seeds. Its last column is the difference
+# from plain InfoNCE, with a 95% confidence interval. A difference is "within noise" when its interval includes zero.
 
 # %% tags=["nbval-ignore-output"]
 methods = {
     "InfoNCE": fit,
+    "InfoNCE, stopped early": stop_early,
     "InfoNCE, weighted by the mixture": lambda partner, seed: fit(partner, seed, judge=by_own_loss),
     "co-teaching": co_teach,
     "hinge": lambda partner, seed: fit(partner, seed, soft_margin),
@@ -543,6 +490,9 @@ def above(name, other):  # by more than the 95% interval, paired by seed
 halfway = (by_seed["InfoNCE"] + by_seed["oracle"]) / 2
 if UNDER_TEST:  # InfoNCE and the plain hinge loss both reach under half of the oracle's recall
     assert above("oracle", 2 * by_seed["InfoNCE"]) and above("oracle", 2 * by_seed["hinge"])
+if UNDER_TEST:  # Stopping early scores higher than InfoNCE, and selection scores higher still
+    assert above("InfoNCE, stopped early", by_seed["InfoNCE"])
+    assert above("InfoNCE, weighted by the mixture", by_seed["InfoNCE, stopped early"])
 if UNDER_TEST:  # The mixture and co-teaching each recover most of the distance from InfoNCE to the oracle
     assert above("InfoNCE, weighted by the mixture", halfway) and above("co-teaching", halfway)
 if UNDER_TEST:  # By itself, the soft margin also stays under half of the oracle's recall
@@ -556,10 +506,12 @@ if UNDER_TEST:  # The model trained on the filtered pairs reaches a higher recal
 
 # %% [markdown]
 # In the figure, each tick is a seed and each dot is the mean. Amber marks the two rows that use the 300 extra clean
-# pairs, and grey marks the oracle. The code above checks each comparison in this list against its 95% interval:
+# pairs, and grey marks the oracle.
 #
 # - **Trusting every pair is ruinous.** InfoNCE and the plain hinge loss both reach under half of the oracle's recall.
-# - **Selection works.** The mixture and co-teaching each recover most of the distance from InfoNCE to the oracle.
+# - **Stopping early helps.** It scores higher than InfoNCE, so a new method should be compared with this baseline too.
+# - **Selection helps more.** The mixture and co-teaching each recover most of the distance from InfoNCE to the
+#   oracle.
 # - **Softening is not enough.** By itself, the soft margin also stays under half of the oracle's recall. The soft
 #   margin raises the recall once the suspect pairs are left out. We did not try selection with a fixed margin, so the
 #   gain may come from the selection alone.
@@ -568,42 +520,28 @@ if UNDER_TEST:  # The model trained on the filtered pairs reaches a higher recal
 #   fixed model that chose those pairs. The likely reason is that a filter only has to judge whether one pair matches,
 #   which is easier than finding the right caption among hundreds.
 #
-# This is one small problem at one level of noise, so trust the large differences, and not the order of methods that
-# lie close together. Set `SIGMA` to 0.2 or 0.8, and see which of the findings still hold.
+# This is one small problem at one level of noise, so trust only the large differences.
+# Set `SIGMA` to 0.2 or 0.8, and see which of the findings still hold.
 #
 # ## 6. Where ConeSep stands in the field
 #
-# Remedies 1 and 2 both select pairs, so our five remedies use four strategies: selecting, softening, using a robust
-# loss, and filtering. Nearly every published method is a mix of these four. The table sorts some well-known methods
-# by their strategy and by the kind of data that they were made for. Those that we have not met are there for further
-# reading, and the end of the lesson links to them.
-#
-# Here is a reminder of the table's other names. TME is an earlier method for wrong triplets. Geometric Fidelity
-# Quantization (GFQ) is the part of ConeSep that picks the suspect triplets, and Boundary-based Targeted Unlearning
-# (BTU) is the part that gives them soft labels. Optimal transport, from lesson [03](03_sinkhorn.ipynb), finds the
-# cheapest way to match the items of one set with those of another.
+# Apart from stopping early, our remedies use four strategies: selecting, softening, using a robust loss, and
+# filtering. Nearly every published method is a mix of these four. The table sorts some well-known methods by their
+# strategy and by the kind of data that they were made for. The end of the lesson links to them.
 #
 # | strategy | with noisy labels | with image-text pairs | with triplets |
 # | --- | --- | --- | --- |
-# | **select** by the model's own opinion | Co-teaching (2018); DivideMix (2020), with a mixture | NCR (2021); DECL (2022), by the model's uncertainty; RDE (2024), where two views must agree | TME (2025), ConeSep's forerunner, which selects by small loss; ConeSep's GFQ (2026), which selects by similarity |
-# | **soften** or **repair** the supervision | DivideMix guesses new labels | NCR's soft margin; BiCro (2023) and CRCL (2023) estimate soft labels; L2RM (2024) finds new captions for suspect images by optimal transport; NCU (2025) unlearns wrong pairs by optimal transport | TME learns substitutes for a wrong text or reference; ConeSep's BTU, by optimal transport |
-# | use a **robust loss** | the mean absolute error (2017); generalised cross-entropy (2018) | RCL (2023); the losses of DECL, CRCL and RDE | RCL's loss, in both TME and ConeSep |
-# | **filter** with a fixed model | | LAION-400M (2021) | the search for wrong triplets in lesson [06](06_your_own_data.ipynb), which judges each triplet with models that never trained on it; Air-Know (2026), whose judge learns from a large multimodal language model |
+# | **select** by the model's own opinion | Co-teaching; DivideMix, with a mixture | NCR; DECL, by the model's uncertainty | TME, by small loss; ConeSep's GFQ, by similarity |
+# | **soften** or **repair** the supervision | DivideMix guesses new labels | NCR's soft margin; L2RM and NCU, by optimal transport | ConeSep's BTU, by optimal transport |
+# | use a **robust loss** | generalised cross-entropy | RCL | RCL's loss, in both TME and ConeSep |
+# | **filter** with a fixed model | | LAION-400M | the audit of lesson [06](06_your_own_data.ipynb) |
 #
-# The table shows what ConeSep inherited. Its selection, GFQ (lesson [01](01_gfq_geometry.ipynb)), does the job of
-# remedy 1. Its soft labels, from BTU (lesson [04](04_train.ipynb)), do the job of remedy 3. Its retrieval loss is
-# remedy 4. BTU's closest ancestor is NCU, which already had a learned negative for each query, a masked transport plan
-# and a soft label. Lesson 04 compares the two.
+# ConeSep combines the first three. After its warm-up, GFQ keeps the rows whose fidelity reaches a threshold, which is
+# the job of remedy 2. The robust loss of remedy 5 then runs on those rows alone. BTU gives every row a soft label,
+# which is the job of remedy 4. BTU's closest ancestor is NCU, which already had a learned negative for each query, a
+# masked transport plan and a soft label.
 #
-# Triplets differ from pairs in two ways. First, the text asks for only a small change, so the target image usually
-# resembles the reference image. A model can match the two images without reading the text, so a triplet with a wrong
-# text can still have a small loss. That weakens selection by small loss, and is the problem from which ConeSep
-# starts. Second, any of a triplet's three parts can be the wrong one, and the other two parts then still belong
-# together. If the reference is wrong, for example, the text "is red" still describes the target. TME tries to learn
-# from the two right parts, and so does the next lesson. The benchmarks of composed retrieval have faults of their own:
-# the audit CIRCUS (2026) found that many of their queries can be answered from the image or the text alone.
-#
-# ## 7. Real pairs, and your own
+# ## 7. Real pairs
 #
 # Our toy had generated captions. The library runs the same ideas on real ones, where a pair is simply a triplet with
 # no reference image. We trained on a quarter of Param Aggarwal's Fashion Product Images: about 10,000 shop
@@ -614,39 +552,31 @@ if UNDER_TEST:  # The model trained on the filtered pairs reaches a higher recal
 # %%
 products = rows(published("pairs/main"), dataset="table")
 shown = ["infonce", "ncr", "robust", "small_loss", "conesep", "conesep_plus", "oracle"]
-print(summary(products, "rsum").loc[shown].to_string())
+print(summary(products, "rsum").filter(shown, axis="index").to_string())
 
 # %% [markdown]
-# `robust` is remedy 4, and `small_loss` adds the selection of remedy 1 to it. `ncr` is our adaptation of NCR.
-# `conesep_plus` is this project's own method, which scores each pair before training, as remedy 5 does. It then
-# weights the pairs by those scores, and drops none. The scores come from a linear model that is fitted to the training
-# pairs themselves, so it needs no extra clean pairs. Each bracket below holds a difference in rSum, with its 95%
-# interval, at $\sigma = 0.8$.
+# `robust` is remedy 5, and `small_loss` adds the selection of remedy 2 to it. `conesep_plus` is this project's own
+# method, which weights each pair by a score that a linear model gives it before training. Each bracket below holds a
+# difference in rSum, with its 95% interval.
 #
-# - **The toy's lessons hold.** The robust loss scores higher than InfoNCE
+# - **The toy's lessons hold.** At $\sigma = 0.8$, the robust loss scores higher than InfoNCE
 #   (+48.1 ± 11.9<!-- lead("robust", "infonce", "products", measure="rsum", sigma=0.8) -->). With selection the score is
 #   higher again (+31.8 ± 14.9<!-- lead("small_loss", "robust", "products", measure="rsum", sigma=0.8) -->), and with
 #   `conesep_plus` higher still (+27.2 ± 12.1<!-- lead("conesep_plus", "small_loss", "products", measure="rsum", sigma=0.8) -->).
 #   We designed that method on this dataset's training rows, so expect a smaller margin elsewhere.
-# - **More machinery is no guarantee.** ConeSep scores lower than the robust loss alone
-#   (−39.4 ± 23.8<!-- lead("conesep", "robust", "products", measure="rsum", sigma=0.8) -->), and our NCR scores lower than
-#   InfoNCE (−45.5 ± 14.9<!-- lead("ncr", "infonce", "products", measure="rsum", sigma=0.8) -->). Both run here on other networks
-#   than in their papers, so these figures do not refute those papers.
+# - **The published methods help too.** At $\sigma = 0.5$, our NCR scores higher than InfoNCE
+#   (+43.6 ± 5.1<!-- lead("ncr", "infonce", "products", measure="rsum", sigma=0.5) -->).
+#   At $\sigma = 0.8$, ConeSep scores higher than the robust loss alone
+#   (+28.4 ± 7.6<!-- lead("conesep", "robust", "products", measure="rsum", sigma=0.8) -->),
+#   but its difference from `small_loss` is within noise
+#   (−3.4 ± 14.4<!-- lead("conesep", "small_loss", "products", measure="rsum", sigma=0.8) -->).
+#   Both run here on other networks than in their papers.
 #
-# So far we have planted every mistake ourselves. CIFAR-10N (Wei et al., 2022) has mistakes that people really made: it
-# gives the images of CIFAR-10 (Krizhevsky, 2009) the labels that crowd workers chose. A labelled image is a pair whose
-# text is one word, so the audit of lesson [06](06_your_own_data.ipynb) can look for the wrong labels. On a quarter of
-# that dataset, with 9% of the labels wrong, 96 of its 100 most doubtful labels were wrong indeed, with one seed.
-# [Image-text pairs](../docs/pairs.md#results) has the full tables, and the commands that made them.
-#
-# To try your own pairs, write a CSV file with the columns `image`, which holds a path, and `text`. The first command
-# below trains on it, with half of the texts shuffled, and `-p sigma 0` would shuffle none. The second looks for the
-# pairs that are already wrong.
-#
-# ```sh
-# papermill notebooks/04_train.ipynb out.ipynb -p dataset table -p data_root pairs.csv -p backbone siglip -p method conesep_plus -p sigma 0.5
-# papermill notebooks/06_your_own_data.ipynb out.ipynb -p data_root pairs.csv -p backbone siglip
-# ```
+# Before you set such a score beside a published one, check two rules. We merged equal titles, and counted any of their
+# images as right. The field's benchmarks count only a caption's own image, which gives much lower scores wherever
+# captions repeat. The noise differs too: NCR shuffles single captions, as we did, while RCL makes all the captions of
+# an image wrong together. [Image-text pairs](../docs/pairs.md) shows how to follow those rules, and how to train on
+# pairs of your own.
 #
 # ## Exercises
 #
@@ -682,8 +612,8 @@ check_keep_rate(keep_rate)
 #
 # ### Exercise 2 (medium): the threshold that a mixture implies
 #
-# Two Gaussians have the means `low` and `high`, and the same standard `deviation`. The low Gaussian holds the given
-# `share` of the pairs. Return the loss at which a pair is equally likely to have come from either Gaussian.
+# A mixture's two Gaussians have the means `low` and `high`, and the same standard `deviation`. The low Gaussian holds
+# the given `share` of the pairs. Return the loss at which a pair is equally likely to have come from either Gaussian.
 
 
 # %%
@@ -740,43 +670,35 @@ check_hardest_negative_loss(hardest_negative_loss)
 #
 # The hardest negative is the other caption that the model thinks fits the image best. For a wrong pair, that caption
 # may well describe the image better than the pair's own caption does. During the warm-up no pair has been set aside
-# yet, so for every wrong pair the loss would spend all its effort on pushing the best caption away.
+# yet, so for every wrong pair the loss would spend all its effort on pushing the best caption away. Even after the
+# warm-up this loss trains our small networks badly, so the library's `ncr` takes the most similar negative that the
+# pair still beats, which is called **semi-hard**.
 #
 # </details>
 #
-# ## What we found
+# ## Summary
 #
 # - A wrong class label can be corrected, because its class has many other examples. With a wrong pair, we can usually
 #   only tell that it is suspect.
-# - Networks fit the clean pairs first, so for some epochs a small loss is a sign of a clean pair.
-# - The field has four strategies: selecting, softening, using a robust loss, and filtering. ConeSep combines the
-#   first three.
+# - Networks fit the clean pairs first. So stopping early helps, and for some epochs a small loss is a sign of a clean
+#   pair.
+# - The field has four further strategies: selecting, softening, using a robust loss, and filtering. ConeSep combines
+#   the first three.
 # - The simple remedies also work on real photographs with their titles.
 #
-# ## What to read next
+# ## Next lesson and further reading
 #
-# Lesson [08](08_which_part_is_wrong.ipynb) comes next. It returns to triplets, and asks which part of a wrong triplet
-# is the wrong one.
+# Lesson [08](08_which_part_is_wrong.ipynb) returns to triplets, and asks which part of a wrong triplet is the wrong
+# one.
 #
-# These are the sources of this lesson's methods. We worked from the linked pages, and not from the papers' full
-# texts.
+# We took this lesson's methods from the linked pages, and not from the papers' full texts.
 #
 # - Han et al., *Co-teaching*, NeurIPS 2018: [code](https://github.com/bhanML/Co-teaching).
 # - Li, Socher and Hoi, *DivideMix*, ICLR 2020: [code](https://github.com/LiJunnan1992/DivideMix).
-# - Huang et al., *Learning with Noisy Correspondence for Cross-modal Matching* (NCR), NeurIPS 2021:
-#   [code](https://github.com/XLearning-SCU/2021-NeurIPS-NCR).
-# - Hu et al., *Cross-Modal Retrieval with Partially Mismatched Pairs* (RCL), TPAMI 2023: [code](https://github.com/penghu-cs/RCL).
-# - Han et al., *Learning to Rematch Mismatched Pairs for Robust Cross-Modal Retrieval* (L2RM), CVPR 2024:
-#   [code](https://github.com/hhc1997/L2RM).
-# - Qin et al., DECL, ACM Multimedia 2022: [code](https://github.com/QinYang79/DECL).
-# - Yang et al., BiCro, CVPR 2023: [code](https://github.com/xu5zhao/BiCro).
-# - Qin et al., CRCL, NeurIPS 2023: [code](https://github.com/QinYang79/CRCL).
-# - Qin et al., RDE, CVPR 2024: [code](https://github.com/QinYang79/RDE).
-# - Han et al., *Unlearning the Noisy Correspondence Makes CLIP More Robust* (NCU), ICCV 2025:
-#   [code](https://github.com/hhc1997/NCU).
-# - Ghosh et al., on the mean absolute error, AAAI 2017: [abstract](https://arxiv.org/abs/1712.09482).
 # - Zhang and Sabuncu, on generalised cross-entropy, NeurIPS 2018: [abstract](https://arxiv.org/abs/1805.07836).
-# - Fu et al., Air-Know, CVPR 2026: [code](https://github.com/ZhihFu/Air-Know).
-# - Attimonelli et al., *Do Composed Image Retrieval Benchmarks Require Multimodal Composition?* (CIRCUS), 2026:
-#   [abstract](https://arxiv.org/abs/2605.14787).
+# - Huang et al., NCR, NeurIPS 2021: [code](https://github.com/XLearning-SCU/2021-NeurIPS-NCR).
+# - Qin et al., DECL, ACM Multimedia 2022: [code](https://github.com/QinYang79/DECL).
+# - Hu et al., RCL, TPAMI 2023: [code](https://github.com/penghu-cs/RCL).
+# - Han et al., L2RM, CVPR 2024: [code](https://github.com/hhc1997/L2RM).
+# - Han et al., NCU, ICCV 2025: [code](https://github.com/hhc1997/NCU).
 # - Schuhmann et al., *LAION-400M*, 2021: [catalogue entry](https://www.tensorflow.org/datasets/catalog/laion400m).

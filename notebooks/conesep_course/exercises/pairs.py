@@ -41,6 +41,7 @@ def check_hardest_negative_loss(attempt: Attempt) -> None:
     expected = worst(similarity) + worst(similarity.T)
     slips = {"That is one direction only.": worst(similarity), "Add the two directions, without halving.": expected / 2}
     slips |= {"A pair must not be its own hardest negative.": worst(similarity, False) + worst(similarity.T, False)}
+    slips |= {"Return the mean over the pairs, and not their sum.": 6 * expected}
     expect_close(
         attempt(similarity, margins),
         expected,

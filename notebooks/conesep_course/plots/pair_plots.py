@@ -4,7 +4,6 @@ import textwrap
 from collections.abc import Sequence
 
 import pandas as pd
-import torch
 from matplotlib.figure import Figure
 from PIL.Image import Image
 from torch import Tensor
@@ -38,21 +37,18 @@ def memorising_figure(history: pd.DataFrame) -> Figure:
     return figure
 
 
-def mixture_figure(
-    losses: Tensor, is_clean: Tensor, grid: Tensor, densities: Tensor, steps: int, epoch: int | None = None
-) -> Figure:
-    """`densities` [points, 2] are the two weighted Gaussians over `grid` [points]. `losses` follow `epoch`."""
-    share = torch.trapezoid(densities[:, 0], grid) / torch.trapezoid(densities.sum(1), grid)
+def mixture_figure(losses: Tensor, is_clean: Tensor, selected: Tensor, epoch: int) -> Figure:
+    """Draw the pairs' `losses` [N] after `epoch`, and where the mixture cuts them. The masks are [N] too."""
     title = (
-        f"Two Gaussians fitted to the losses{f' after epoch {epoch}' if epoch else ''}, by {steps} steps of EM\n"
-        f"The low Gaussian holds {share:.0%} of the pairs; {is_clean.float().mean():.0%} of all pairs are truly clean"
+        f"After epoch {epoch}, the mixture selects {selected.float().mean():.0%} of the pairs, "
+        f"and {(is_clean & selected).sum() / selected.sum().clamp_min(1):.0%} of those are clean"
     )
-    figure, (ax,) = panels(title, height=3.4)
+    figure, (ax,) = panels(title, height=3.2)
     groups = [losses[is_clean].numpy(), losses[~is_clean].numpy()]
-    ax.hist(groups, 50, density=True, stacked=True, color=[CLEAN, WRONG], alpha=0.6, label=["clean", "wrong"])
-    ax.plot(grid, densities[:, 0], color=INK, label="low Gaussian")
-    ax.plot(grid, densities[:, 1], color=INK, linestyle="--", label="high Gaussian")
-    ax.set(xlabel="loss of a pair", ylabel="density")
+    ax.hist(groups, 50, stacked=True, color=[CLEAN, WRONG], alpha=0.6, label=["clean", "wrong"])
+    if selected.any():
+        ax.axvline(float(losses[selected].max()), color=INK, linestyle="--", label="largest selected loss")
+    ax.set(xlabel="loss of a pair", ylabel="pairs")
     ax.legend()
     return figure
 
