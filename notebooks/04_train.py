@@ -51,9 +51,7 @@ dataset = "wardrobe"  # wardrobe, wardrobe_pairs, shoes, fashioniq, cirr, karpat
 data_root = ""  # the dataset's folder, a table's file or an .npz of embeddings; empty for wardrobe
 encoding = "utf-8"  # of a table's text, such as cp1252 or utf-16
 columns = ""  # a table's reference, text and target columns, or its image and text columns, separated by commas, if their names are unusual
-image_folder = (
-    ""  # where a table's image paths start, as seen from the table's folder, if they are not found by themselves
-)
+image_folder = ""  # the folder of a table's images, if they are not found beside it
 missing_images = "error"  # error, or skip to go on without unusable images
 gallery = "original"  # FashionIQ's gallery, original or val
 exclude_reference = True  # FashionIQ only; false keeps the reference in the ranking
