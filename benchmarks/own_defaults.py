@@ -100,7 +100,7 @@ def main() -> None:
     parser.add_argument("part", choices=["target", "choice"])
     parser.add_argument("products", type=Path)
     parser.add_argument("shoes", type=Path)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=2)
     arguments = parser.parse_args()
     with TemporaryDirectory() as name:
         folder = Path(name)

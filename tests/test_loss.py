@@ -75,6 +75,12 @@ def test_the_verdict_is_the_losss_own_and_disturbs_nothing(boundary, tokens, mon
         loss.verdict(query, target[1:])
 
 
+def test_the_verdict_breaks_ties_without_the_callers_generator():
+    before = torch.get_rng_state()
+    ConeSepLoss(partition="share").verdict(*vectors()[:2])
+    assert torch.get_rng_state().equal(before)
+
+
 def test_the_verdict_is_in_float32_under_autocast_too():
     query, target, _ = (each.detach().bfloat16() for each in vectors())
     expected = ConeSepLoss().verdict(query.float(), target.float())

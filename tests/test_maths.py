@@ -169,3 +169,7 @@ def test_gfq_and_btu_read_no_value_from_the_device(rule, epsilon):
     joint = torch.empty(3, 6, device="meta")
     clean = gfq.partition(gfq.fidelity(joint.diagonal(), gfq.mismatched_boundary(joint[:, :3])), 0.5, rule)
     assert btu.transport(joint, btu.forbidden_routes(clean), epsilon).plan.is_meta
+
+
+def test_random_features_lie_on_the_device_of_their_images():
+    assert gfq.random_features(torch.empty(3, 6, device="meta"), 2, "gaussian", seeded()).is_meta
