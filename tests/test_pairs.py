@@ -158,9 +158,8 @@ def test_a_training_image_that_is_also_scored_is_left_out_with_a_notice(table, c
 def test_a_renamed_copy_of_a_scored_image_is_left_out_too(table, tmp_path):
     (tmp_path / "copy.png").write_bytes((tmp_path / "19.png").read_bytes())
     assert table(SPLIT_HEADER, [*SPLIT_ROWS, ("copy.png", "another", "train")]).counts["train"] == 30
-    (tmp_path / "again.png").write_bytes(
-        (tmp_path / "19.png").read_bytes()
-    )  # a second copy, which is not the first file with its content
+    # The first file with some content stands for its copies, so only a second copy needs to be mapped to it.
+    (tmp_path / "again.png").write_bytes((tmp_path / "19.png").read_bytes())
     copies = [(name, "another", "train") for name in ("copy.png", "again.png")]
     assert table(SPLIT_HEADER, [*SPLIT_ROWS, *copies]).counts["train"] == 30
 
