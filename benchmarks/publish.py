@@ -27,9 +27,14 @@ PAGES = (ROOT / "README.md", ROOT / "docs" / "results.md", ROOT / "docs" / "pair
 FIGURE = ROOT / "figures" / "headline.png"
 BLOCK = re.compile(r"<!-- table: (\w+) -->\n.*?<!-- end -->", re.DOTALL)
 EXAMPLE, OTHER_TEXT = 41, 4  # rows of wardrobe, for the first figure
-HEADLINE = ["infonce", "infonce_early", "robust", "tme", "conesep", "conesep_plus"]
+HEADLINE = ["untrained", "infonce", "infonce_early", "robust", "tme", "conesep", "conesep_plus"]
 ON_TRIPLETS = ["untrained", *study_plots.METHODS, "image_only", "text_only"]
-HEADINGS = {"choices": "change", "partitions": "partition", "dropout": "method", "start": "method"}
+HEADINGS = {"choices": "change", "plus": "without"}
+STARTS = {
+    "": "aligned",
+    ", from the plain sum": "combiner, from the plain sum",
+    ", from scratch": "combiner, from scratch",
+}
 
 
 def labelled(cells: pd.DataFrame, labels: list[str], heading: str) -> str:
@@ -38,19 +43,29 @@ def labelled(cells: pd.DataFrame, labels: list[str], heading: str) -> str:
     return markdown(cells.rename(index=study_plots.named).reset_index(names=heading))
 
 
+def with_untrained(main: pd.DataFrame) -> pd.DataFrame:
+    start = rows(main, label="tme")  # the untrained score does not depend on the method, and hardly on the noise
+    return pd.concat([main, start.assign(label="untrained", score=start["untrained"])])
+
+
 def side_by_side(table: pd.DataFrame, labels: list[str], heading: str) -> str:
     """Write the score's mean ± deviation, with a column for each setting and noise that the table has."""
-    start = rows(table, label="tme")  # the untrained score does not depend on the method, and hardly on the noise
-    table = pd.concat([table, start.assign(label="untrained", score=start["untrained"])])
     parts = by_setting(rows(table, label=tuple(labels)))
     columns = [summary(part).add_prefix(f"{name}, " if len(parts) > 1 else "") for name, part in parts.items()]
     return labelled(pd.concat(columns, axis=1), labels, heading)
 
 
-def detection(main: pd.DataFrame) -> str:
-    parts = by_setting(rows(main, noise="mixed", sigma=0.5))
-    means = pd.DataFrame({name: part.groupby("label")["auroc"].mean() for name, part in parts.items()})
-    return labelled(means.map("{:.3f}".format), ["infonce", "tme", "conesep", "conesep_plus"], "method")
+def headline_table(main: pd.DataFrame) -> str:
+    parts = by_setting(rows(main, noise="mixed", sigma=0.8))
+    means = pd.DataFrame({name: part.groupby("label")["score"].mean() for name, part in reversed(parts.items())})
+    return labelled(means.map("{:.1f}".format), HEADLINE, "method")
+
+
+def start_table() -> str:
+    cells = summary(published("start", None)).iloc[:, 0]
+    methods = ["infonce", "robust", "tme", "conesep"]
+    by_composer = {name: {method: cells[method + end] for method in methods} for end, name in STARTS.items()}
+    return labelled(pd.DataFrame(by_composer), methods, "method")
 
 
 def on_pairs(study: str, dataset: str, labels: list[str], heading: str) -> str:
@@ -58,24 +73,15 @@ def on_pairs(study: str, dataset: str, labels: list[str], heading: str) -> str:
 
 
 def tables() -> dict[str, str]:
-    every = {study: published(study, None) for study in STUDIES if study != "sweeps"}
-    main = every.pop("main")
-    found = {
-        name: side_by_side(table, list(STUDIES[name].arms), HEADINGS.get(name, "without"))
-        for name, table in every.items()
-    }
+    main = with_untrained(rows(published("main", None), seed=SEEDS))
+    found = {"headline": headline_table(main), "start": start_table()}
+    for name, heading in HEADINGS.items():
+        found[name] = side_by_side(published(name, None), list(STUDIES[name].arms), heading)
     for name, (dataset, backbone) in statements.SETTINGS.items():
-        found[name] = side_by_side(rows(main, dataset=dataset, backbone=backbone, seed=SEEDS), ON_TRIPLETS, "method")
+        found[name] = side_by_side(rows(main, dataset=dataset, backbone=backbone), ON_TRIPLETS, "method")
     for name, (dataset, _) in statements.OF_PAIRS.items():
         found[name] = on_pairs("main", dataset, ["infonce", "infonce_early", "ncr", *study_plots.METHODS[2:]], "method")
-    with_ten_seeds = pd.concat([rows(main, backbone="siglip"), rows(main, dataset="wardrobe")])
-    voted = rows(every["aligned"], sigma=(0.3, 0.5))
-    return found | {
-        "headline": side_by_side(rows(with_ten_seeds, noise="mixed", sigma=0.8), ["untrained", *HEADLINE], "method"),
-        "choices_on_products": on_pairs("choices", "table", list(STUDIES["choices"].arms), "change"),
-        "vote": labelled(summary(voted, "auroc", 3), ["conesep_plus", "the untrained model's vote"], "without"),
-        "detection": detection(main),
-    }
+    return found
 
 
 def refreshed(page: Path) -> str:

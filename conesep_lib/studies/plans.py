@@ -119,7 +119,7 @@ def tuning_for(trial: Trial, base: Config) -> list[Trial]:
     """Return the runs that choose this one's learning rate. All built-in noises share those of mixed noise."""
     config = trial.config
     if config.own("noise"):
-        noise = {"noise": config.own("noise"), "sigma": config.sigma}
+        noise: dict[str, Any] = {"noise": config.own("noise"), "sigma": config.sigma}
     else:
         noise = {"noise": "mixed", "sigma": min(TUNED_AT, key=lambda tuned: abs(tuned - config.sigma))}
     whole = base.replace(**TUNING, **noise, method=config.own("method") or config.method, options=config.options)
