@@ -314,10 +314,12 @@ show(plots.worst_rows_figure(result), "06_worst")
 
 # %% [markdown]
 # The audit **flags** the rows that are doubtful enough to be worth reading. In the histogram, the hump on the left
-# holds the rows that look clean, and the tail on the right holds the flagged rows.
+# holds the rows that look clean, and the tail on the right holds the flagged rows. The spike in the tail comes
+# from the empty phrases, which all get nearly the same doubt.
 #
 # The second figure shows the six most doubtful rows, each under the name of its likeliest problem. Check whether you
-# agree. In a reversed row, the text describes the image on the left.
+# agree. In a reversed row, the text describes the image on the left. The audit can be right that a row is wrong, and
+# still name the wrong problem.
 #
 # The file `audit.csv` holds all your rows, with the most doubtful first. Beside each it gives the row's `line` in your
 # file and its `doubt`. A flagged row also gets its `problem`, and sometimes a `proposal`, which is a suggested repair:
@@ -442,7 +444,7 @@ if practice and not decided and UNDER_TEST:  # the mean score is a little higher
 # The columns `before` and `after` give the mean score over the seeds, with its standard deviation. The column `gain`
 # gives the mean difference, with a 95% confidence interval. If that interval includes 0, the gain is *within noise*:
 # these seeds cannot tell it from no gain at all, and you can raise `seeds` to narrow the interval. On the practice
-# table, the mean score is a little higher after cleaning.
+# table, cleaning gains about 2 points.
 #
 # The sentences under the scores recommend the model with the highest mean score. They recommend the cleaned table
 # unless cleaning clearly hurt, because that table is free of the mistakes that you found.
