@@ -207,7 +207,7 @@ def _third_format(second: dict[str, Any]) -> dict[str, Any]:
                 return step
         return ""
 
-    cells = {}
+    cells: dict[str, str] = {}
     for source, typed in second["taken"].items():
         row, _, stamp = source.partition(" ")
         cells |= {cell_key(row, stamp, written): recorder(row, decision) for written, decision in typed.items()}

@@ -72,7 +72,7 @@ def find_wrong(images: Any, texts: Any, references: Any = None, shared_space: bo
 def _shared_index(given: dict[str, Any]) -> pd.Index | None:
     """Return the index of those arguments that have one. Rows are paired by position, so two indexes must agree."""
     indexes = {name: each.index for name, each in given.items() if isinstance(each, pd.DataFrame | pd.Series)}
-    first = next(iter(indexes.values()), None)
+    first: Any = next(iter(indexes.values()), None)
     if any(len(index) == len(first) and not index.equals(first) for index in indexes.values()):
         raise ConeSepError(
             f"find_wrong: the indexes of {' and '.join(indexes)} differ. Align them with reindex, or pass .to_numpy() "
