@@ -165,8 +165,8 @@ for rival in ("infonce", "robust", "conesep_plus"):
     )
 
 # %% [markdown]
-# Look at the second line. ConeSep is ahead under every seed, and yet three seeds are too few to be sure. From here on, a
-# bracket holds a gap and its margin.
+# Look at the second line. ConeSep is ahead under every seed, and yet the margin is about as large as the gap. Three seeds
+# can hardly settle a gap of a point or two. From here on, a bracket holds a gap and its margin.
 #
 # ## 2. Does ConeSep work?
 #
@@ -185,12 +185,13 @@ for rival in ("infonce", "robust", "conesep_plus"):
 show(plots.headline_figure(tables["main"]), "05_main")
 
 # %% [markdown]
-# **ConeSep protects against heavy noise.** At σ = 0.8 it scores higher than InfoNCE on wardrobe (+0.0 ± 0.0<!-- lead("conesep", "infonce", "wardrobe", sigma=0.8) -->), on Shoes with `small`
-# (+0.0 ± 0.0<!-- lead("conesep", "infonce", "shoes", sigma=0.8) -->), and with SigLIP (+0.0 ± 0.0<!-- lead("conesep", "infonce", "siglip", sigma=0.8) -->).
+# **ConeSep helps where wrong triplets do much harm.** At σ = 0.8 it scores higher than InfoNCE on wardrobe (+0.0 ± 0.0<!-- lead("conesep", "infonce", "wardrobe", sigma=0.8) -->) and on Shoes with `small`
+# (+0.0 ± 0.0<!-- lead("conesep", "infonce", "shoes", sigma=0.8) -->). With SigLIP, our network learns only small corrections to a query that already works, so wrong triplets do little
+# harm, and the gap is within noise (+0.0 ± 0.0<!-- lead("conesep", "infonce", "siglip", sigma=0.8) -->).
 #
 # **That gain shrinks against a fair baseline.** A network learns the general rule before it memorises the wrong triplets, so
-# plain InfoNCE has been trained past its best. Against `infonce_early`, the three gaps are +0.0 ± 0.0<!-- lead("conesep", "infonce_early", "wardrobe", sigma=0.8) -->,
-# +0.0 ± 0.0<!-- lead("conesep", "infonce_early", "shoes", sigma=0.8) --> and +0.0 ± 0.0<!-- lead("conesep", "infonce_early", "siglip", sigma=0.8) -->.
+# plain InfoNCE has been trained past its best. Against `infonce_early`, ConeSep is still higher on wardrobe, but by much less
+# (+0.0 ± 0.0<!-- lead("conesep", "infonce_early", "wardrobe", sigma=0.8) -->). On Shoes with `small`, the gap is within noise (+0.0 ± 0.0<!-- lead("conesep", "infonce_early", "shoes", sigma=0.8) -->).
 #
 # **Most of the protection comes from one simple loss.** On wardrobe, $L_{robust}$ alone already scores much higher than InfoNCE
 # (+0.0 ± 0.0<!-- lead("robust", "infonce", "wardrobe", sigma=0.8) -->). What GFQ, NBL and BTU add to it is small, so we ran ten seeds to see it. ConeSep scores higher than `robust` on wardrobe
@@ -199,7 +200,7 @@ show(plots.headline_figure(tables["main"]), "05_main")
 # **It has a price on clean data.** At σ = 0, ConeSep's gap to InfoNCE is −0.0 ± 0.0<!-- lead("conesep", "infonce", "wardrobe", sigma=0) --> on wardrobe, −0.0 ± 0.0<!-- lead("conesep", "infonce", "shoes", sigma=0) --> on Shoes with
 # `small`, and −0.0 ± 0.0<!-- lead("conesep", "infonce", "siglip", sigma=0) --> with SigLIP.
 #
-# **Whether it beats TME depends on the setting.** At σ = 0.8 it scores lower on wardrobe (−0.0 ± 0.0<!-- lead("conesep", "tme", "wardrobe", sigma=0.8) -->), and higher with SigLIP
+# **We find no lead over TME.** At σ = 0.8 it scores lower on wardrobe (−0.0 ± 0.0<!-- lead("conesep", "tme", "wardrobe", sigma=0.8) -->), and with SigLIP the gap is within noise
 # (+0.0 ± 0.0<!-- lead("conesep", "tme", "siglip", sigma=0.8) -->). Hard noise, which puts wrong texts between images that look alike, is the paper's main concern. Under it ConeSep is lower
 # than TME on wardrobe (−0.0 ± 0.0<!-- lead("conesep", "tme", "wardrobe", noise="hard") -->). The two images of such a triplet still match, so its query lands close to its target, and GFQ takes that
 # for a sign of a clean triplet.
@@ -225,7 +226,7 @@ explore(
 # picks them at random.
 #
 # At σ = 0.8, ConeSep's gap to this control is +0.0 ± 0.0<!-- lead("conesep", "conesep_random", "siglip", sigma=0.8) --> with SigLIP, +0.0 ± 0.0<!-- lead("conesep", "conesep_random", "shoes", sigma=0.8) --> on Shoes with `small`, and
-# −0.0 ± 0.0<!-- lead("conesep", "conesep_random", "wardrobe", sigma=0.8) --> on wardrobe. RANDOM_VERDICT
+# −0.0 ± 0.0<!-- lead("conesep", "conesep_random", "wardrobe", sigma=0.8) --> on wardrobe. So GFQ's choice helps on Shoes. On wardrobe the gap is within noise, and the control even has the higher mean.
 #
 # A good partition would be worth a lot on wardrobe. The `oracle`, which is told which triplets are clean, scores far
 # higher than ConeSep (+0.0 ± 0.0<!-- lead("oracle", "conesep", "wardrobe", sigma=0.8) -->). So we tried two steadier judges. One takes the fidelity with dropout turned off, and the other
@@ -237,7 +238,9 @@ title = "Four ways to partition, on held-out triplets of wardrobe at σ = 0.8"
 show(plots.measures_figure(tables["partitions"], list(plans.PARTITIONS), ["score", "purity"], title), "05_partitions")
 
 # %% [markdown]
-# PARTITION_VERDICT
+# Neither judge helps. Their gaps to the usual one are within noise, both without dropout (+0.0 ± 0.0<!-- lead("without dropout", "conesep", "wardrobe", study="partitions") -->) and over all epochs
+# (+0.0 ± 0.0<!-- lead("over all epochs so far", "conesep", "wardrobe", study="partitions") -->). A likely reason is that each of them asks the network about triplets on which it has trained. Lesson 08 builds a
+# judge that is free of this flaw.
 #
 # ## 4. How much does the reading of a paper matter?
 #
@@ -256,7 +259,11 @@ title = "How undoing each choice changes ConeSep's score"
 show(plots.ablation_figure(tables["choices"], list(plans.CHOICES), title, prefix=""), "05_choices")
 
 # %% [markdown]
-# CHOICES_VERDICT
+# With SigLIP, two of the readings cost more than ConeSep ever gains there. A boundary from pixel noise lowers the score
+# most, even on clean data (+0.0 ± 0.0<!-- lead("a boundary from pixel noise", "conesep", "siglip", study="choices", sigma=0) -->). The backbone maps all such images to one place, so the boundary lies above most
+# real triplets. Calling half of each batch noisy also lowers the score on clean data (+0.0 ± 0.0<!-- lead("half of each batch is noisy", "conesep", "siglip", study="choices", sigma=0) -->), because half of the right
+# triplets are then unlearned. Leaving out $w$ costs a little there (+0.0 ± 0.0<!-- lead("no factor w", "conesep", "siglip", study="choices", sigma=0) -->). Running $L_{robust}$ on all the rows makes no
+# difference that matters. On wardrobe at σ = 0.8, all four changes are within noise.
 #
 # Evaluation scores on wardrobe and on products, the pairs of lesson 07, were in view when we made these four choices. So
 # those two datasets flatter them, and Shoes is the fairer test. The lesson is general: when a published method scores badly
@@ -284,7 +291,9 @@ title = "How removing each part changes ConeSep's score"
 show(plots.ablation_figure(tables["ablations"], list(plans.ABLATIONS), title), "05_ablations")
 
 # %% [markdown]
-# ABLATION_VERDICT
+# Only one removal clearly matters. Without $L_{robust}$, the score is much lower (+0.0 ± 0.0<!-- lead("L_robust", "conesep", "wardrobe", study="ablations") -->). Every other change is within
+# noise, including the removal of BTU's loss $L_{ul}$ (+0.0 ± 0.0<!-- lead("L_ul", "conesep", "wardrobe", study="ablations") -->). This does not prove those parts useless. All of them together
+# add only a point or two to $L_{robust}$, which is less than three seeds can share out among them.
 #
 # Remember what an ablation can show. It can show that a method needs one of its parts. It cannot show that the method is
 # better than a simpler one, which never needed that part. That is why section 2 compares ConeSep with `robust`.
@@ -433,9 +442,9 @@ check_seeds_needed(seeds_needed)
 #
 # ## What we found
 #
-# - ConeSep works: under heavy noise it beats ordinary training in all three settings, at a small price on clean data.
+# - ConeSep works: where wrong triplets do much harm, it beats ordinary training, at a small price on clean data.
 # - A fair baseline changes the story. Stopping early, or $L_{robust}$ alone, gives most of the gain.
-# - A control tests an explanation. On wardrobe, a random partition does as well as GFQ's.
+# - A control tests an explanation. GFQ's partition beats a random one on Shoes, but not on wardrobe.
 # - The details that a paper leaves open can matter more than the parts that it names.
 #
 # ## What to read next
