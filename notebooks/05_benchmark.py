@@ -185,24 +185,24 @@ for rival in ("infonce", "robust", "conesep_plus"):
 show(plots.headline_figure(tables["main"]), "05_main")
 
 # %% [markdown]
-# **ConeSep helps where wrong triplets do much harm.** At σ = 0.8 it scores higher than InfoNCE on wardrobe (+0.0 ± 0.0<!-- lead("conesep", "infonce", "wardrobe", sigma=0.8) -->) and on Shoes with `small`
-# (+0.0 ± 0.0<!-- lead("conesep", "infonce", "shoes", sigma=0.8) -->). With SigLIP, our network learns only small corrections to a query that already works, so wrong triplets do little
-# harm, and the gap is within noise (+0.0 ± 0.0<!-- lead("conesep", "infonce", "siglip", sigma=0.8) -->).
+# **ConeSep helps where wrong triplets do much harm.** At σ = 0.8 it scores higher than InfoNCE on wardrobe (+14.4 ± 1.0<!-- lead("conesep", "infonce", "wardrobe", sigma=0.8) -->) and on Shoes with `small`
+# (+1.5 ± 0.5<!-- lead("conesep", "infonce", "shoes", sigma=0.8) -->). With SigLIP, our network learns only small corrections to a query that already works, so wrong triplets do little
+# harm, and the gap is within noise (+0.9 ± 1.4<!-- lead("conesep", "infonce", "siglip", sigma=0.8) -->).
 #
 # **That gain shrinks against a fair baseline.** A network learns the general rule before it memorises the wrong triplets, so
 # plain InfoNCE has been trained past its best. Against `infonce_early`, ConeSep is still higher on wardrobe, but by much less
-# (+0.0 ± 0.0<!-- lead("conesep", "infonce_early", "wardrobe", sigma=0.8) -->). On Shoes with `small`, the gap is within noise (+0.0 ± 0.0<!-- lead("conesep", "infonce_early", "shoes", sigma=0.8) -->).
+# (+5.5 ± 1.2<!-- lead("conesep", "infonce_early", "wardrobe", sigma=0.8) -->). On Shoes with `small`, the gap is within noise (+0.4 ± 0.6<!-- lead("conesep", "infonce_early", "shoes", sigma=0.8) -->).
 #
 # **Most of the protection comes from one simple loss.** On wardrobe, $L_{robust}$ alone already scores much higher than InfoNCE
-# (+0.0 ± 0.0<!-- lead("robust", "infonce", "wardrobe", sigma=0.8) -->). What GFQ, NBL and BTU add to it is small, so we ran ten seeds to see it. ConeSep scores higher than `robust` on wardrobe
-# (+0.0 ± 0.0<!-- lead("conesep", "robust", "wardrobe", sigma=0.8, seeds=10) -->) and with SigLIP (+0.0 ± 0.0<!-- lead("conesep", "robust", "siglip", sigma=0.8, seeds=10) -->).
+# (+12.8 ± 1.3<!-- lead("robust", "infonce", "wardrobe", sigma=0.8) -->). What GFQ, NBL and BTU add to it is small, so we ran ten seeds to see it. ConeSep scores higher than `robust` on wardrobe
+# (+1.2 ± 1.0<!-- lead("conesep", "robust", "wardrobe", sigma=0.8, seeds=10) -->) and with SigLIP (+0.8 ± 0.1<!-- lead("conesep", "robust", "siglip", sigma=0.8, seeds=10) -->).
 #
-# **It has a price on clean data.** At σ = 0, ConeSep's gap to InfoNCE is −0.0 ± 0.0<!-- lead("conesep", "infonce", "wardrobe", sigma=0) --> on wardrobe, −0.0 ± 0.0<!-- lead("conesep", "infonce", "shoes", sigma=0) --> on Shoes with
-# `small`, and −0.0 ± 0.0<!-- lead("conesep", "infonce", "siglip", sigma=0) --> with SigLIP.
+# **It has a price on clean data.** At σ = 0, ConeSep's gap to InfoNCE is −1.9 ± 0.3<!-- lead("conesep", "infonce", "wardrobe", sigma=0) --> on wardrobe, −0.5 ± 1.4<!-- lead("conesep", "infonce", "shoes", sigma=0) --> on Shoes with
+# `small`, and −1.2 ± 0.6<!-- lead("conesep", "infonce", "siglip", sigma=0) --> with SigLIP.
 #
-# **We find no lead over TME.** At σ = 0.8 it scores lower on wardrobe (−0.0 ± 0.0<!-- lead("conesep", "tme", "wardrobe", sigma=0.8) -->), and with SigLIP the gap is within noise
-# (+0.0 ± 0.0<!-- lead("conesep", "tme", "siglip", sigma=0.8) -->). Hard noise, which puts wrong texts between images that look alike, is the paper's main concern. Under it ConeSep is lower
-# than TME on wardrobe (−0.0 ± 0.0<!-- lead("conesep", "tme", "wardrobe", noise="hard") -->). The two images of such a triplet still match, so its query lands close to its target, and GFQ takes that
+# **We find no lead over TME.** At σ = 0.8 it scores lower on wardrobe (−4.6 ± 3.4<!-- lead("conesep", "tme", "wardrobe", sigma=0.8) -->), and with SigLIP the gap is within noise
+# (+0.5 ± 1.7<!-- lead("conesep", "tme", "siglip", sigma=0.8) -->). Hard noise, which puts wrong texts between images that look alike, is the paper's main concern. Under it ConeSep is lower
+# than TME on wardrobe (−7.4 ± 4.0<!-- lead("conesep", "tme", "wardrobe", noise="hard") -->). The two images of such a triplet still match, so its query lands close to its target, and GFQ takes that
 # for a sign of a clean triplet.
 #
 # The explorer shows every method. Besides the score, it can show how well each one found the wrong triplets. The **AUROC**
@@ -225,11 +225,11 @@ explore(
 # memorising harder. The control `conesep_random` tells these apart. It calls as many triplets noisy as GFQ does, but it
 # picks them at random.
 #
-# At σ = 0.8, ConeSep's gap to this control is +0.0 ± 0.0<!-- lead("conesep", "conesep_random", "siglip", sigma=0.8) --> with SigLIP, +0.0 ± 0.0<!-- lead("conesep", "conesep_random", "shoes", sigma=0.8) --> on Shoes with `small`, and
-# −0.0 ± 0.0<!-- lead("conesep", "conesep_random", "wardrobe", sigma=0.8) --> on wardrobe. So GFQ's choice helps on Shoes. On wardrobe the gap is within noise, and the control even has the higher mean.
+# At σ = 0.8, ConeSep's gap to this control is +1.0 ± 0.8<!-- lead("conesep", "conesep_random", "siglip", sigma=0.8) --> with SigLIP, +1.7 ± 0.7<!-- lead("conesep", "conesep_random", "shoes", sigma=0.8) --> on Shoes with `small`, and
+# −1.8 ± 2.3<!-- lead("conesep", "conesep_random", "wardrobe", sigma=0.8) --> on wardrobe. So GFQ's choice helps on Shoes. On wardrobe the gap is within noise, and the control even has the higher mean.
 #
 # A good partition would be worth a lot on wardrobe. The `oracle`, which is told which triplets are clean, scores far
-# higher than ConeSep (+0.0 ± 0.0<!-- lead("oracle", "conesep", "wardrobe", sigma=0.8) -->). So we tried two steadier judges. One takes the fidelity with dropout turned off, and the other
+# higher than ConeSep (+14.3 ± 5.5<!-- lead("oracle", "conesep", "wardrobe", sigma=0.8) -->). So we tried two steadier judges. One takes the fidelity with dropout turned off, and the other
 # averages each triplet's fidelity over all the epochs so far. These are new designs, so we score them on held-out training
 # triplets, most of which are wrong. That is why the scores are low.
 
@@ -238,8 +238,8 @@ title = "Four ways to partition, on held-out triplets of wardrobe at σ = 0.8"
 show(plots.measures_figure(tables["partitions"], list(plans.PARTITIONS), ["score", "purity"], title), "05_partitions")
 
 # %% [markdown]
-# Neither judge helps. Their gaps to the usual one are within noise, both without dropout (+0.0 ± 0.0<!-- lead("without dropout", "conesep", "wardrobe", study="partitions") -->) and over all epochs
-# (+0.0 ± 0.0<!-- lead("over all epochs so far", "conesep", "wardrobe", study="partitions") -->). A likely reason is that each of them asks the network about triplets on which it has trained. Lesson 08 builds a
+# Neither judge helps. Their gaps to the usual one are within noise, both without dropout (+0.3 ± 1.6<!-- lead("without dropout", "conesep", "wardrobe", study="partitions") -->) and over all epochs
+# (+0.2 ± 1.5<!-- lead("over all epochs so far", "conesep", "wardrobe", study="partitions") -->). A likely reason is that each of them asks the network about triplets on which it has trained. Lesson 08 builds a
 # judge that is free of this flaw.
 #
 # ## 4. How much does the reading of a paper matter?
@@ -260,9 +260,9 @@ show(plots.ablation_figure(tables["choices"], list(plans.CHOICES), title, prefix
 
 # %% [markdown]
 # With SigLIP, two of the readings cost more than ConeSep ever gains there. A boundary from pixel noise lowers the score
-# most, even on clean data (+0.0 ± 0.0<!-- lead("a boundary from pixel noise", "conesep", "siglip", study="choices", sigma=0) -->). The backbone maps all such images to one place, so the boundary lies above most
-# real triplets. Calling half of each batch noisy also lowers the score on clean data (+0.0 ± 0.0<!-- lead("half of each batch is noisy", "conesep", "siglip", study="choices", sigma=0) -->), because half of the right
-# triplets are then unlearned. Leaving out $w$ costs a little there (+0.0 ± 0.0<!-- lead("no factor w", "conesep", "siglip", study="choices", sigma=0) -->). Running $L_{robust}$ on all the rows makes no
+# most, even on clean data (−10.4 ± 0.1<!-- lead("a boundary from pixel noise", "conesep", "siglip", study="choices", sigma=0) -->). The backbone maps all such images to one place, so the boundary lies above most
+# real triplets. Calling half of each batch noisy also lowers the score on clean data (−3.9 ± 0.4<!-- lead("half of each batch is noisy", "conesep", "siglip", study="choices", sigma=0) -->), because half of the right
+# triplets are then unlearned. Leaving out $w$ costs a little there (−1.1 ± 1.0<!-- lead("no factor w", "conesep", "siglip", study="choices", sigma=0) -->). Running $L_{robust}$ on all the rows makes no
 # difference that matters. On wardrobe at σ = 0.8, all four changes are within noise.
 #
 # Evaluation scores on wardrobe and on products, the pairs of lesson 07, were in view when we made these four choices. So
@@ -291,8 +291,8 @@ title = "How removing each part changes ConeSep's score"
 show(plots.ablation_figure(tables["ablations"], list(plans.ABLATIONS), title), "05_ablations")
 
 # %% [markdown]
-# Only one removal clearly matters. Without $L_{robust}$, the score is much lower (+0.0 ± 0.0<!-- lead("L_robust", "conesep", "wardrobe", study="ablations") -->). Every other change is within
-# noise, including the removal of BTU's loss $L_{ul}$ (+0.0 ± 0.0<!-- lead("L_ul", "conesep", "wardrobe", study="ablations") -->). This does not prove those parts useless. All of them together
+# Only one removal clearly matters. Without $L_{robust}$, the score is much lower (−12.7 ± 2.6<!-- lead("L_robust", "conesep", "wardrobe", study="ablations") -->). Every other change is within
+# noise, including the removal of BTU's loss $L_{ul}$ (−1.2 ± 2.0<!-- lead("L_ul", "conesep", "wardrobe", study="ablations") -->). This does not prove those parts useless. All of them together
 # add only a point or two to $L_{robust}$, which is less than three seeds can share out among them.
 #
 # Remember what an ablation can show. It can show that a method needs one of its parts. It cannot show that the method is

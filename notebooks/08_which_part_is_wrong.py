@@ -66,7 +66,7 @@ kind = experiment.record.kind  # [N] 0 if clean, or 1, 2 or 3 for the wrong part
 # ConeSep's main rival, TME (CVPR 2025), already learns from two parts of a triplet. It trains on the triplets whose loss
 # is small, and it adds two queries that each leave one part out: one has a learned vector in place of the reference, and
 # the other has the difference of the two images in place of the text. On wardrobe at σ = 0.8, that raises the score from
-# the 44.3<!-- runs("robust", "wardrobe", sigma=0.8) --> of plain $L_{robust}$ to 50.4<!-- runs("tme", "wardrobe", sigma=0.8) -->. But an oracle, which is told which triplets are clean, scores
+# the 44.6<!-- runs("robust", "wardrobe", sigma=0.8) --> of plain $L_{robust}$ to 50.8<!-- runs("tme", "wardrobe", sigma=0.8) -->. But an oracle, which is told which triplets are clean, scores
 # 60.5<!-- runs("oracle", "wardrobe", sigma=0.8) -->.
 #
 # Two things hold back both TME and ConeSep. First, the network that judges the triplets has also trained on them, so a
@@ -379,9 +379,9 @@ compared = ["infonce", "robust", "tme", "conesep", "conesep_plus", "oracle"]
 show(plots.datasets_figure(heavy, compared, "Our extension and five other methods, at σ = 0.8"), "08_comparison")
 
 # %% [markdown]
-# Our method scores higher than TME on wardrobe (+6.5 ± 0.7<!-- lead("conesep_plus", "tme", "wardrobe", sigma=0.8) -->). On Shoes with `small` it even scores higher than the oracle
+# Our method scores higher than TME on wardrobe (+7.3 ± 2.7<!-- lead("conesep_plus", "tme", "wardrobe", sigma=0.8) -->). On Shoes with `small` it even scores higher than the oracle
 # (+5.5 ± 2.1<!-- lead("conesep_plus", "oracle", "shoes", sigma=0.8) -->). This is possible because the oracle can only drop the wrong triplets, while our method learns from them.
-# With SigLIP, noise does much less damage, and the gap to ConeSep is within noise (+0.4 ± 1.2<!-- lead("conesep_plus", "conesep", "siglip", sigma=0.8) -->).
+# With SigLIP, noise does much less damage, and the gap to ConeSep is within noise (+0.0 ± 2.2<!-- lead("conesep_plus", "conesep", "siglip", sigma=0.8) -->).
 #
 # ### Where does it fail?
 #
@@ -392,7 +392,7 @@ show(plots.datasets_figure(heavy, compared, "Our extension and five other method
 #
 # **It assumes that a wrong part is independent of the other two.** That is true of a random shuffle, but most real
 # mistakes stay close to the truth. On wardrobe, our method's gap to TME under hard noise is within noise
-# (−0.6 ± 1.9<!-- lead("conesep_plus", "tme", "wardrobe", noise="hard") -->), and so is its gap to plain $L_{robust}$ under realistic noise (+0.3 ± 1.6<!-- lead("conesep_plus", "robust", "wardrobe", noise="realistic") -->). We see large gains only under heavy noise
+# (−0.6 ± 1.9<!-- lead("conesep_plus", "tme", "wardrobe", noise="hard") -->), and so is its gap to plain $L_{robust}$ under realistic noise (+0.5 ± 1.2<!-- lead("conesep_plus", "robust", "wardrobe", noise="realistic") -->). We see large gains only under heavy noise
 # that was made by shuffling.
 #
 # ## Exercises
