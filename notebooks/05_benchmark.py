@@ -187,7 +187,7 @@ show(plots.headline_figure(tables["main"]), "05_main")
 # %% [markdown]
 # **ConeSep helps where wrong triplets do much harm.** At σ = 0.8 it scores higher than InfoNCE on wardrobe (+14.4 ± 1.0<!-- lead("conesep", "infonce", "wardrobe", sigma=0.8) -->) and on Shoes with `small`
 # (+1.5 ± 0.5<!-- lead("conesep", "infonce", "shoes", sigma=0.8) -->). With SigLIP, our network learns only small corrections to a query that already works, so wrong triplets do little
-# harm, and the gap is within noise (+0.9 ± 1.4<!-- lead("conesep", "infonce", "siglip", sigma=0.8) -->).
+# harm. Over ten seeds ConeSep is higher there too, but only slightly (+1.1 ± 0.3<!-- lead("conesep", "infonce", "siglip", sigma=0.8, seeds=10) -->).
 #
 # **That gain shrinks against a fair baseline.** A network learns the general rule before it memorises the wrong triplets, so
 # plain InfoNCE has been trained past its best. Against `infonce_early`, ConeSep is still higher on wardrobe, but by much less
@@ -200,8 +200,8 @@ show(plots.headline_figure(tables["main"]), "05_main")
 # **It has a price on clean data.** At σ = 0, ConeSep's gap to InfoNCE is −1.9 ± 0.3<!-- lead("conesep", "infonce", "wardrobe", sigma=0) --> on wardrobe, −0.5 ± 1.4<!-- lead("conesep", "infonce", "shoes", sigma=0) --> on Shoes with
 # `small`, and −1.2 ± 0.6<!-- lead("conesep", "infonce", "siglip", sigma=0) --> with SigLIP.
 #
-# **We find no lead over TME.** At σ = 0.8 it scores lower on wardrobe (−4.6 ± 3.4<!-- lead("conesep", "tme", "wardrobe", sigma=0.8) -->), and with SigLIP the gap is within noise
-# (+0.5 ± 1.7<!-- lead("conesep", "tme", "siglip", sigma=0.8) -->). Hard noise, which puts wrong texts between images that look alike, is the paper's main concern. Under it ConeSep is lower
+# **Whether it beats TME depends on the setting.** Over ten seeds at σ = 0.8, it scores lower on wardrobe (−5.3 ± 0.8<!-- lead("conesep", "tme", "wardrobe", sigma=0.8, seeds=10) -->), and slightly higher with SigLIP
+# (+0.7 ± 0.3<!-- lead("conesep", "tme", "siglip", sigma=0.8, seeds=10) -->). Hard noise, which puts wrong texts between images that look alike, is the paper's main concern. Under it ConeSep is lower
 # than TME on wardrobe (−7.4 ± 4.0<!-- lead("conesep", "tme", "wardrobe", noise="hard") -->). The two images of such a triplet still match, so its query lands close to its target, and GFQ takes that
 # for a sign of a clean triplet.
 #
@@ -271,7 +271,7 @@ show(plots.ablation_figure(tables["choices"], list(plans.CHOICES), title, prefix
 #
 # ## 5. Which of ConeSep's parts are needed?
 #
-# The paper finds that removing any part hurts. We do not have its exact variants, so the table defines ours. A loss is
+# The paper finds that removing any part hurts, and we test that on wardrobe. We do not have its exact variants, so the table defines ours. A loss is
 # removed by giving it a weight of 0.
 #
 # | without | what we do instead |
@@ -311,7 +311,7 @@ display(Markdown(markdown(side_by_side(verdicts))))
 # %% [markdown]
 # Read the table with care. A 95% interval misses the truth one time in twenty, so among this many cells a few will mislead.
 # The best of the rivals was picked from these same runs, which is a little unfair to ConeSep. And a gap that "widens" may
-# only have gone from behind to level.
+# only have gone from behind to level. The runs with SigLIP come from several encodings, which can move a score by a few tenths.
 #
 # The earlier lessons tested some further claims, with one seed each.
 #
