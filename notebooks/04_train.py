@@ -198,7 +198,7 @@ if UNDER_TEST:
 # Why not use the hard label? The partition makes mistakes, and a hard label would stake everything on it. The soft
 # label limits the harm in two ways. First, most of it follows what the model already finds similar, so a right example
 # that is called noisy can still move towards targets much like its own. Second, it puts a **cap on confidence**. A
-# destination has room for only half of a query's mass, so no entry of $Y$ is much above
+# destination has room for only half of a query's mass, since there are two for each query. So no entry of $Y$ is much above
 # $\gamma/2 + (1 - \gamma) = 0.65$. The model is never asked to be certain of an example, right or wrong.
 #
 # ## 2. The unlearning loss
@@ -339,7 +339,7 @@ else:
 # **At the paper's weights, the backlash is real.** Gradient ascent erases about two thirds of the wrong examples, but
 # also a third of the clean ones, and it loses about 25 points of score. BTU keeps nearly all the clean examples.
 #
-# **But BTU forgets no more than dropping does.** Both still remember nearly 80% of the wrong examples. So any points
+# **But BTU forgets no more than dropping does.** Both still remember nearly 80% of the wrong examples that they knew. So any points
 # that BTU adds in a whole run can hardly come from erasing them. It may work through the cap on confidence, which this
 # experiment does not test.
 #

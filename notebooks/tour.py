@@ -51,7 +51,7 @@ style.show(tour_plots.cone_figure(), "tour_cone")
 # %% [markdown]
 # A network's vectors tend to crowd into a **cone**, so even unrelated ones can have a high cosine. **Geometric Fidelity
 # Quantization (GFQ)** therefore measures the similarity that the model gives to random triplets, which is the
-# **boundary** $\mathbb{B}$. It then *separates* the triplets that lie well inside that boundary from the rest, and so
+# **boundary** $\mathbb{B}$. It then *separates* the triplets that score well above that boundary from the rest, and so
 # we have the name ConeSep. The **fidelity** $\mathcal{F}_i$ of triplet $i$ grows with the height $x_i$ of its
 # similarity $S_{ii}$ above the boundary:
 #
@@ -669,7 +669,7 @@ style.show(pictures.retrieval_figure(dataset, retrieved, EXAMPLES, "What each mo
 #
 # These figures are from one seed.
 #
-# 1. InfoNCE ends at about 18 and ConeSep at about 33. Stopping early reaches about 26, which is over half of the gain.
+# 1. InfoNCE ends at an R@5 of about 18, and ConeSep at about 33. Stopping early reaches about 26, which is over half of the gain.
 # 2. Most of the gap remains, with an R@5 of about 60. The robust loss is still there, and it already ignores the
 #    triplets that contradict what the model has learned.
 # 3. The fidelities are all close to their mean, so the threshold keeps nearly every triplet. There is nothing to gain,
