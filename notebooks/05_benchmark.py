@@ -234,8 +234,15 @@ explore(
 # triplets, most of which are wrong. That is why the scores are low.
 
 # %%
-title = "Four ways to partition, on held-out triplets of wardrobe at σ = 0.8"
-show(plots.measures_figure(tables["partitions"], list(plans.PARTITIONS), ["score", "purity"], title), "05_partitions")
+show(
+    plots.measures_figure(
+        tables["partitions"],
+        list(plans.PARTITIONS),
+        ["score", "purity"],
+        "Four ways to partition, on held-out triplets of wardrobe at σ = 0.8",
+    ),
+    "05_partitions",
+)
 
 # %% [markdown]
 # Neither judge helps. Their gaps to the usual one are within noise, both without dropout (+0.3 ± 1.6<!-- lead("without dropout", "conesep", "wardrobe", study="partitions") -->) and over all epochs
@@ -255,8 +262,12 @@ show(plots.measures_figure(tables["partitions"], list(plans.PARTITIONS), ["score
 # | The other losses are multiplied by $w$, which is **our addition**. | They have their full weight, as in the paper. |
 
 # %%
-title = "How undoing each choice changes ConeSep's score"
-show(plots.ablation_figure(tables["choices"], list(plans.CHOICES), title, prefix=""), "05_choices")
+show(
+    plots.ablation_figure(
+        tables["choices"], list(plans.CHOICES), "How undoing each choice changes ConeSep's score", prefix=""
+    ),
+    "05_choices",
+)
 
 # %% [markdown]
 # With SigLIP, two of the readings cost more than ConeSep ever gains there. A boundary from pixel noise lowers the score
@@ -287,8 +298,10 @@ show(plots.ablation_figure(tables["choices"], list(plans.CHOICES), title, prefix
 # and so that the part was useful.
 
 # %%
-title = "How removing each part changes ConeSep's score"
-show(plots.ablation_figure(tables["ablations"], list(plans.ABLATIONS), title), "05_ablations")
+show(
+    plots.ablation_figure(tables["ablations"], list(plans.ABLATIONS), "How removing each part changes ConeSep's score"),
+    "05_ablations",
+)
 
 # %% [markdown]
 # Only one removal clearly matters. Without $L_{robust}$, the score is much lower (−12.7 ± 2.6<!-- lead("L_robust", "conesep", "wardrobe", study="ablations") -->). Every other change is within

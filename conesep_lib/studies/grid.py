@@ -83,7 +83,7 @@ class Bench:
         if any(getattr(trial.config, name) != getattr(self.experiment.config, name) for name in DECIDES_NOISE):
             self.experiment = Experiment(trial.config, self.experiment.source)
         experiment = copy.copy(self.experiment)
-        experiment.config = trial.config
+        experiment.config = trial.config.for_rows(len(experiment.source.dataset.train))
         experiment.composer_spec = experiment.composer_spec | trial.composer
         experiment.composer_class = composer_class(experiment.composer_spec)
         return experiment
