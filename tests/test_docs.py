@@ -52,7 +52,7 @@ def test_a_changed_score_shows_in_both(monkeypatch):
     monkeypatch.setattr(
         publish,
         "published",
-        lambda study, backbone, read=publish.published: main if study == "main" else read(study, None),
+        lambda study, backbone=None, read=publish.published: main if study == "main" else read(study, None),
     )
     assert publish.refreshed(ROOT / "README.md") != text("README.md") and publish.headline()[1] != numbers
 
