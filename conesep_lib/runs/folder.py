@@ -50,7 +50,8 @@ def default_run_dir(config: Config) -> Path:
     inside = {name: path for name, path in paths_in(settings).items() if places.absolute(path).is_relative_to(project)}
     settings = with_paths(settings, {name: places.relative(path, project) for name, path in inside.items()})
     if config.dataset in OWN_DATA:  # these are unknown until the table is read, and change when it is edited
-        settings |= dict.fromkeys(config.automatic & {"batch_size", "epochs", "warmup_epochs"}, "auto")
+        by_size = {"batch_size", "epochs", "warmup_epochs"} if "epochs" in config.automatic else {"batch_size"}
+        settings |= dict.fromkeys(config.automatic & by_size, "auto")
     defaults = Config().identity
     others = [(name, settings[name]) for name in sorted(settings.keys() - IN_THE_NAME)]
     others = [(name, value) for name, value in others if value != defaults.get(name)]
