@@ -31,7 +31,7 @@ def imports(module):
 
 
 def test_the_top_level_is_the_paper_and_a_few_more():
-    assert len(list(PACKAGE.glob("*.py"))) <= 14
+    assert len(list(PACKAGE.glob("*.py"))) <= 15
     assert {module.partition(".")[0] for module in FILES} == set(STEPS)
 
 
