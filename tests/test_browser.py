@@ -26,6 +26,7 @@ def errors(page):
 def test_a_slider_redraws_its_figure_which_is_there_the_next_day_and_links_open(lessons, tmp_path):
     with open_notebook(lessons / "03_sinkhorn.ipynb", tmp_path) as page:
         command(page, "notebook:run-all-cells")
+        assert errors(page) == []
         cell = page.locator(".jp-CodeCell", has_text='"03_explore"')
         picture = cell.locator(".jp-OutputArea img")
         picture.scroll_into_view_if_needed()
