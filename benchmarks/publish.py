@@ -29,6 +29,7 @@ BLOCK = re.compile(r"<!-- table: (\w+) -->\n.*?<!-- end -->", re.DOTALL)
 EXAMPLE, OTHER_TEXT = 41, 4  # rows of wardrobe, for the first figure
 HEADLINE = ["untrained", "infonce", "infonce_early", "robust", "tme", "conesep", "conesep_plus"]
 ON_TRIPLETS = ["untrained", *study_plots.METHODS, "image_only", "text_only"]
+ON_PAIRS = ["infonce", "infonce_early", "ncr", *study_plots.METHODS[2:]]
 HEADINGS = {"choices": "change", "plus": "without"}
 STARTS = {
     "": "aligned",
@@ -68,8 +69,8 @@ def start_table() -> str:
     return labelled(pd.DataFrame(by_composer), methods, "method")
 
 
-def on_pairs(study: str, dataset: str, labels: list[str], heading: str) -> str:
-    return labelled(summary(rows(published(f"pairs/{study}"), dataset=dataset), "rsum"), labels, heading)
+def on_pairs(dataset: str) -> str:
+    return labelled(summary(rows(published("pairs/main"), dataset=dataset), "rsum"), ON_PAIRS, "method")
 
 
 def tables() -> dict[str, str]:
@@ -80,7 +81,7 @@ def tables() -> dict[str, str]:
     for name, (dataset, backbone) in statements.SETTINGS.items():
         found[name] = side_by_side(rows(main, dataset=dataset, backbone=backbone), ON_TRIPLETS, "method")
     for name, (dataset, _) in statements.OF_PAIRS.items():
-        found[name] = on_pairs("main", dataset, ["infonce", "infonce_early", "ncr", *study_plots.METHODS[2:]], "method")
+        found[name] = on_pairs(dataset)
     return found
 
 

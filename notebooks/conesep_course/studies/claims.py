@@ -16,7 +16,6 @@ SETTINGS = {
     ("shoes", "siglip"): "Shoes, SigLIP",
     ("shoes", "small"): "Shoes, small",
     ("wardrobe", "small"): "wardrobe",
-    ("table", "small"): "products",
 }
 NEARLY_ORTHOGONAL = 0.1  # our reading of "concentrated around 0", as a mean |cosine|
 
