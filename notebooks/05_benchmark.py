@@ -86,7 +86,7 @@ verdicts = claims(tables)
 display(Markdown(markdown(count(verdicts))))
 
 # %% [markdown]
-# ConeSep does protect against wrong triplets, but a simple loss gives most of that protection, and several of its parts make
+# ConeSep does protect against wrong triplets, but simpler methods give most of that protection, and several of its parts make
 # no difference that we can measure. Section 6 lists each claim, and the sections before it show the evidence.
 #
 # The paper trains BLIP-2, a model of about a billion parameters, on other datasets. We train a small network on frozen
@@ -193,7 +193,7 @@ show(plots.headline_figure(tables["main"]), "05_main")
 # plain InfoNCE has been trained past its best. Against `infonce_early`, ConeSep is still higher on wardrobe, but by much less
 # (+5.5 ± 1.2<!-- lead("conesep", "infonce_early", "wardrobe", sigma=0.8) -->). On Shoes with `small`, the gap is within noise (+0.4 ± 0.6<!-- lead("conesep", "infonce_early", "shoes", sigma=0.8) -->).
 #
-# **Most of the protection comes from one simple loss.** On wardrobe, $L_{robust}$ alone already scores much higher than InfoNCE
+# **On wardrobe, one simple loss gives most of the protection.** $L_{robust}$ alone already scores much higher than InfoNCE
 # (+12.8 ± 1.3<!-- lead("robust", "infonce", "wardrobe", sigma=0.8) -->). What GFQ, NBL and BTU add to it is small, so we ran ten seeds to see it. ConeSep scores higher than `robust` on wardrobe
 # (+1.2 ± 1.0<!-- lead("conesep", "robust", "wardrobe", sigma=0.8, seeds=10) -->) and with SigLIP (+0.8 ± 0.1<!-- lead("conesep", "robust", "siglip", sigma=0.8, seeds=10) -->).
 #
