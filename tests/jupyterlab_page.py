@@ -62,11 +62,6 @@ def open_notebook(notebook, folder, height=1400):
 
 def wait_for_kernel(page):
     page.wait_for_function("window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'")
-    # A kernel can report that it is idle before the notebook is ready to send it cells.
-    page.evaluate("""async () => {
-        const {context, sessionContext} = window.jupyterapp.shell.currentWidget;
-        await Promise.all([context.ready, sessionContext.ready, sessionContext.session.kernel.info]);
-    }""")
 
 
 def command(page, name):
