@@ -117,6 +117,13 @@ def test_copies_of_a_scored_image_are_kept_in_its_gallery_and_out_of_training(ka
     assert karpathy().counts == {"train": 50, "queries": 20, "gallery": 4}
 
 
+def test_a_val_split_that_cannot_tell_models_apart_is_refused_before_anything_is_encoded(karpathy, tmp_path):
+    karpathy(dict.fromkeys(range(12, 16), ["same"]))
+    with pytest.raises(ConeSepError, match="they all have the same text, 'same'"):
+        prepare(Config(dataset="karpathy", data_root=tmp_path / "dataset.json", backbone="small", batch_size=8))
+    assert not list((tmp_path / "cache").glob("features*"))
+
+
 @pytest.fixture
 def with_val(tmp_path, monkeypatch):
     """Returns settings whose vectors are then read as a benchmark, with half of the scored images as its val split."""
@@ -154,6 +161,7 @@ def test_tuning_trains_on_every_row_and_never_scores_test(with_val, scored_sizes
 def test_a_run_that_was_scored_by_merging_texts_is_kept_but_never_taken_for_a_new_one(tmp_path, monkeypatch):
     config = vectors(tmp_path, method="infonce", epochs=1, warmup_epochs=0, run_dir=tmp_path / "run")
     old = train(prepare(config)).metrics
+    assert not old["comparable"]
     benchmark = replace(load_dataset(config), protocol=replace(BENCHMARK_PROTOCOL, note=""))
     monkeypatch.setitem(READERS, "embeddings", lambda _: benchmark)
     assert "field's rule" in train(prepare(config)).metrics["protocol"]
