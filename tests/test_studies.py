@@ -12,7 +12,7 @@ import pytest
 import synthetic
 from lesson_tools import ROOT
 from scipy import stats
-from tiny_datasets import write_embeddings
+from tiny_datasets import own_cache, write_embeddings, write_image  # noqa: F401
 
 from conesep_lib import ConeSepError, Config, prepare, train
 from conesep_lib.comparing import gap
@@ -104,6 +104,17 @@ def test_only_what_is_missing_is_trained(base, folder, trained, tmp_path):
     assert run(base.replace(data_root=shutil.copy("a.npz", "moved.npz"))) == 0
     assert [run(methods="conesep"), run(studies="sweeps", methods="conesep")] == [4, 15]  # 7 of 22 are the defaults
     assert str(tmp_path) not in (folder / "main.csv").read_text()
+
+
+@pytest.mark.slow
+def test_the_command_reads_a_table_as_the_main_job_is_told_to(command, trained, folder, tmp_path):
+    for number in range(20):
+        write_image(tmp_path / "photos" / f"{number}.png")
+    lines = ["bild,wort", *(f"{number}.png,grün {number}" for number in range(20))]
+    (tmp_path / "pairs.csv").write_text("\n".join(lines), encoding="cp1252")
+    reading = ["--columns=bild,wort", "--encoding=cp1252", f"--image-folder={tmp_path / 'photos'}"]
+    command("--dataset=table", "--data-root=pairs.csv", "--batch-size=4", *reading)
+    assert len(read_table(folder, "main")) == 2 and str(tmp_path) not in (folder / "main.csv").read_text()
 
 
 def test_a_row_has_the_scores_of_the_same_run_alone(folder):

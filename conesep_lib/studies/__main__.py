@@ -26,7 +26,8 @@ SETTINGS = {  # those of `Config` that the command takes, with their help
     "backbone": "by default small, or none for embeddings",
     "composer": "your own network, as FILE.py:CLASS",
     "epochs": "of every run; by default the dataset's usual number",
-    **dict.fromkeys(("batch_size", "dropout", "weight_decay", "device", "missing_images"), "see docs/parameters.md"),
+    **dict.fromkeys(("batch_size", "dropout", "weight_decay", "device"), "see docs/parameters.md"),
+    **dict.fromkeys(("encoding", "columns", "image_folder", "missing_images"), "how files are read, as in 04_train"),
 }
 
 

@@ -184,7 +184,7 @@ class Grid:
 
 def _settings(trial: Trial) -> Row:
     """The data counts by its content, so a table holds no path and survives a move of the files."""
-    return {name: value for name, value in trial.config.identity.items() if name != "data_root"}
+    return {name: value for name, value in trial.config.identity.items() if name not in ("data_root", "image_folder")}
 
 
 def _mean(values: Tensor) -> float:
