@@ -39,6 +39,7 @@ LABELS = """
 pairs = Desk(prepare_table(data_root="labels.csv", backbone="small", device="cpu", epochs=1, run_dir="labels"))
 ReviewWidget(pairs.result, pairs.review).show()
 """
+SECOND_SHEET = 'desk.review.read_typed("bob.csv")'
 
 
 def button(within, name):
@@ -47,10 +48,10 @@ def button(within, name):
 
 def test_no_click_is_lost_or_put_on_another_row(prepared, tmp_path):
     desk = Desk(prepared([(first, f"是 $5 or $9 <b>{text}", last) for first, text, last in chain(12)]))
-    ann = desk.open_new_audit()
+    ann, bob, own = (desk.open_new_audit() for _ in range(3))
     rows = [f"{number}.png,{['cat', 'dog', 'truck'][number % 3]}" for number in range(18)]
     (tmp_path / "labels.csv").write_text("\n".join(["image,label", *rows]))
-    cells = [nbformat.v4.new_code_cell(source) for source in (REVIEW, BUSY, LABELS)]
+    cells = [nbformat.v4.new_code_cell(source) for source in (REVIEW, BUSY, LABELS, SECOND_SHEET)]
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
     nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), tmp_path / "review.ipynb")
 
@@ -94,7 +95,24 @@ def test_no_click_is_lost_or_put_on_another_row(prepared, tmp_path):
         pairs.nth(2).get_by_label("new label").select_option("cat")
         expect(pairs.nth(2)).to_contain_text("decided: text: cat")
 
-    assert desk.decided() == {2: "text: is red, target: a younger buyer", 3: "text: أحمر", 5: "drop", 6: "drop"}
+        # Undo takes back a sheet that has just been read, and none of the clicks before it.
+        clicked = {2: "text: is red, target: a younger buyer", 3: "text: أحمر", 5: "drop", 6: "drop"}
+        bob.save(tmp_path / "bob.csv", {8: "keep"})
+        page.locator(".jp-InputPrompt").nth(3).click()
+        command(page, "notebook:run-cell")
+        assert desk.decided() == clicked | {8: "keep"}
+        button(page, "Undo").first.click()
+        expect(page.locator(".jp-OutputArea").first).to_contain_text("undone, on line 8.")
+        assert desk.decided() == clicked
+
+        # A second Run All keeps every click, finds what was typed into audit.csv, and asks for both sheets again.
+        own.save(desk.sheet, {4: "exchange"})
+        command(page, "notebook:run-all-cells")
+        expect(cards.nth(2)).to_contain_text("decided: exchange")
+        button(cards.nth(0), "Drop").click()
+        expect(cards.nth(0)).to_contain_text("decided: drop")
+
+    assert desk.decided() == clicked | {2: "drop", 4: "exchange", 8: "keep"}
     assert not desk.review.conflicts
     labelled = Review(prepare_table(data_root=tmp_path / "labels.csv", backbone="small"))
     assert decided(labelled) == {3: "text: truck", 4: "text: cat"}
