@@ -17,6 +17,7 @@ from conesep_course.plots.style import KIND_COLOURS, as_png
 from conesep_course.studies.claims import by_setting
 from conesep_course.studies.plans import STUDIES
 from conesep_course.studies.published import markdown, published
+from conesep_course.studies.ucm import ucm_table
 from conesep_lib.datasets import load_dataset
 from conesep_lib.datasets.settings import DataSettings
 from conesep_lib.studies.plans import SEEDS
@@ -69,19 +70,22 @@ def start_table() -> str:
     return labelled(pd.DataFrame(by_composer), methods, "method")
 
 
-def on_pairs(dataset: str) -> str:
-    return labelled(summary(rows(published("pairs/main"), dataset=dataset), "rsum"), ON_PAIRS, "method")
+def products_table() -> str:
+    return labelled(summary(rows(published("pairs/main"), dataset="table"), "rsum"), ON_PAIRS, "method")
 
 
 def tables() -> dict[str, str]:
     main = with_untrained(rows(published("main", None), seed=SEEDS))
-    found = {"headline": headline_table(main), "start": start_table()}
+    found = {
+        "headline": headline_table(main),
+        "start": start_table(),
+        "products": products_table(),
+        "ucm": markdown(ucm_table()),
+    }
     for name, heading in HEADINGS.items():
         found[name] = side_by_side(published(name, None), list(STUDIES[name].arms), heading)
     for name, (dataset, backbone) in statements.SETTINGS.items():
         found[name] = side_by_side(rows(main, dataset=dataset, backbone=backbone), ON_TRIPLETS, "method")
-    for name, (dataset, _) in statements.OF_PAIRS.items():
-        found[name] = on_pairs(dataset)
     return found
 
 

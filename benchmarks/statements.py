@@ -22,7 +22,7 @@ from conesep_lib.comparing import Gap, gap
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("notebooks/*.py"))]
 SETTINGS = {"wardrobe": ("wardrobe", "small"), "shoes": ("shoes", "small"), "siglip": ("shoes", "siglip")}
-OF_PAIRS = {"products": ("table", "small")}
+OF_PAIRS = {"products": ("table", "small"), "ucm": ("karpathy", "siglip"), "ucm small": ("karpathy", "small")}
 MARKED = re.compile(r"(?P<number>[+−-]?\d+(?:\.(?P<digits>\d+))?)(?P<margin> ± [\d.]+)?<!-- (?P<expression>.*?) -->")
 
 
