@@ -187,21 +187,22 @@ show(plots.headline_figure(tables["main"]), "05_main")
 # %% [markdown]
 # **ConeSep helps where wrong triplets do much harm.** At σ = 0.8 it scores higher than InfoNCE on wardrobe (+14.4 ± 1.0<!-- lead("conesep", "infonce", "wardrobe", sigma=0.8) -->) and on Shoes with `small`
 # (+1.5 ± 0.5<!-- lead("conesep", "infonce", "shoes", sigma=0.8) -->). With SigLIP, our network learns only small corrections to a query that already works, so wrong triplets do little
-# harm. Over ten seeds ConeSep is higher there too, but only slightly (+1.1 ± 0.3<!-- lead("conesep", "infonce", "siglip", sigma=0.8, seeds=10) -->).
+# harm. Over ten seeds ConeSep is higher there too, but only slightly (+1.1 ± 0.2<!-- lead("conesep", "infonce", "siglip", sigma=0.8, seeds=10) -->).
 #
 # **That gain shrinks against a fair baseline.** A network learns the general rule before it memorises the wrong triplets, so
 # plain InfoNCE has been trained past its best. Against `infonce_early`, ConeSep is still higher on wardrobe, but by much less
-# (+5.5 ± 1.2<!-- lead("conesep", "infonce_early", "wardrobe", sigma=0.8) -->). On Shoes with `small`, the gap is within noise (+0.4 ± 0.6<!-- lead("conesep", "infonce_early", "shoes", sigma=0.8) -->).
+# (+5.5 ± 1.2<!-- lead("conesep", "infonce_early", "wardrobe", sigma=0.8) -->). On Shoes with `small`, ConeSep is even a little lower (−0.6 ± 0.6<!-- lead("conesep", "infonce_early", "shoes", sigma=0.8) -->).
 #
 # **On wardrobe, one simple loss gives most of the protection.** $L_{robust}$ alone already scores much higher than InfoNCE
 # (+12.8 ± 1.3<!-- lead("robust", "infonce", "wardrobe", sigma=0.8) -->). What GFQ, NBL and BTU add to it is small, so we ran ten seeds to see it. ConeSep scores higher than `robust` on wardrobe
-# (+1.2 ± 1.0<!-- lead("conesep", "robust", "wardrobe", sigma=0.8, seeds=10) -->) and with SigLIP (+0.8 ± 0.1<!-- lead("conesep", "robust", "siglip", sigma=0.8, seeds=10) -->).
+# (+1.2 ± 1.0<!-- lead("conesep", "robust", "wardrobe", sigma=0.8, seeds=10) -->). With SigLIP its lead is trivial (+0.4 ± 0.2<!-- lead("conesep", "robust", "siglip", sigma=0.8, seeds=10) -->).
 #
-# **It has a price on clean data.** At σ = 0, ConeSep's gap to InfoNCE is −1.9 ± 0.3<!-- lead("conesep", "infonce", "wardrobe", sigma=0) --> on wardrobe, −0.5 ± 1.4<!-- lead("conesep", "infonce", "shoes", sigma=0) --> on Shoes with
-# `small`, and −1.2 ± 0.6<!-- lead("conesep", "infonce", "siglip", sigma=0) --> with SigLIP.
+# **It can have a price on clean data.** At σ = 0, ConeSep scores lower than InfoNCE on wardrobe (−1.9 ± 0.3<!-- lead("conesep", "infonce", "wardrobe", sigma=0) -->), and the gap is within
+# noise on Shoes with `small` (−0.5 ± 1.4<!-- lead("conesep", "infonce", "shoes", sigma=0) -->). With SigLIP it is level with InfoNCE (+0.0 ± 0.8<!-- lead("conesep", "infonce", "siglip", sigma=0) -->), but lower than `infonce_early`
+# (−1.0 ± 0.8<!-- lead("conesep", "infonce_early", "siglip", sigma=0) -->). Our small search gave those two baselines different learning rates, and its luck can be worth a point.
 #
-# **Whether it beats TME depends on the setting.** Over ten seeds at σ = 0.8, it scores lower on wardrobe (−5.3 ± 0.8<!-- lead("conesep", "tme", "wardrobe", sigma=0.8, seeds=10) -->), and slightly higher with SigLIP
-# (+0.7 ± 0.3<!-- lead("conesep", "tme", "siglip", sigma=0.8, seeds=10) -->). Hard noise, which puts wrong texts between images that look alike, is the paper's main concern. Under it ConeSep is lower
+# **It does not clearly beat TME.** Over ten seeds at σ = 0.8, it scores lower on wardrobe (−5.3 ± 0.8<!-- lead("conesep", "tme", "wardrobe", sigma=0.8, seeds=10) -->), and its lead with SigLIP is trivial
+# (+0.4 ± 0.2<!-- lead("conesep", "tme", "siglip", sigma=0.8, seeds=10) -->). Hard noise, which puts wrong texts between images that look alike, is the paper's main concern. Under it ConeSep is lower
 # than TME on wardrobe (−7.4 ± 4.0<!-- lead("conesep", "tme", "wardrobe", noise="hard") -->). The two images of such a triplet still match, so its query lands close to its target, and GFQ takes that
 # for a sign of a clean triplet.
 #
@@ -225,10 +226,12 @@ explore(
 # memorising harder. The control `conesep_random` tells these apart. It calls as many triplets noisy as GFQ does, but it
 # picks them at random.
 #
-# At σ = 0.8, ConeSep's gap to this control is +1.0 ± 0.8<!-- lead("conesep", "conesep_random", "siglip", sigma=0.8) --> with SigLIP, +1.7 ± 0.7<!-- lead("conesep", "conesep_random", "shoes", sigma=0.8) --> on Shoes with `small`, and
-# −1.8 ± 2.3<!-- lead("conesep", "conesep_random", "wardrobe", sigma=0.8) --> on wardrobe. So GFQ's choice helps on Shoes. On wardrobe the gap is within noise, and the control even has the higher mean.
+# At σ = 0.5, GFQ's choice helps in all three settings. ConeSep scores higher than this control on wardrobe (+2.5 ± 2.2<!-- lead("conesep", "conesep_random", "wardrobe", sigma=0.5) -->), on Shoes
+# with `small` (+1.1 ± 1.1<!-- lead("conesep", "conesep_random", "shoes", sigma=0.5) -->) and with SigLIP (+1.0 ± 0.5<!-- lead("conesep", "conesep_random", "siglip", sigma=0.5) -->). At σ = 0.8 it is higher only on Shoes with `small` (+1.7 ± 0.7<!-- lead("conesep", "conesep_random", "shoes", sigma=0.8) -->).
+# The gap is then within noise with SigLIP (+0.9 ± 1.1<!-- lead("conesep", "conesep_random", "siglip", sigma=0.8) -->) and on wardrobe (−1.8 ± 2.3<!-- lead("conesep", "conesep_random", "wardrobe", sigma=0.8) -->), where the control even has the higher mean.
+# Under hard noise on Shoes with `small`, GFQ's choice is worse than a random one (−1.9 ± 0.4<!-- lead("conesep", "conesep_random", "shoes", noise="hard") -->).
 #
-# A good partition would be worth a lot on wardrobe. The `oracle`, which is told which triplets are clean, scores far
+# At σ = 0.8, a good partition would be worth a lot on wardrobe. The `oracle`, which is told which triplets are clean, scores far
 # higher than ConeSep (+14.3 ± 5.5<!-- lead("oracle", "conesep", "wardrobe", sigma=0.8) -->). So we tried two steadier judges. One takes the fidelity with dropout turned off, and the other
 # averages each triplet's fidelity over all the epochs so far. These are new designs, so we score them on held-out training
 # triplets, most of which are wrong. That is why the scores are low.
@@ -273,16 +276,17 @@ show(
 # With SigLIP, two of the readings cost more than ConeSep ever gains there. A boundary from pixel noise lowers the score
 # most, even on clean data (−10.4 ± 0.1<!-- lead("a boundary from pixel noise", "conesep", "siglip", study="choices", sigma=0) -->). The backbone maps all such images to one place, so the boundary lies above most
 # real triplets. Calling half of each batch noisy also lowers the score on clean data (−3.9 ± 0.4<!-- lead("half of each batch is noisy", "conesep", "siglip", study="choices", sigma=0) -->), because half of the right
-# triplets are then unlearned. Leaving out $w$ costs a little there (−1.1 ± 1.0<!-- lead("no factor w", "conesep", "siglip", study="choices", sigma=0) -->). Running $L_{robust}$ on all the rows makes no
-# difference that matters. On wardrobe at σ = 0.8, all four changes are within noise.
+# triplets are then unlearned. Leaving out $w$ costs a little there (−1.1 ± 1.0<!-- lead("no factor w", "conesep", "siglip", study="choices", sigma=0) -->). On wardrobe at σ = 0.8, all four changes are
+# within noise. Running $L_{robust}$ on all the rows makes no difference that matters in any panel, though it does
+# [on pairs](../docs/pairs.md#products).
 #
-# Evaluation scores on wardrobe and on products, the pairs of lesson 07, were in view when we made these four choices. So
+# Evaluation scores on wardrobe and on products, a dataset of image-text pairs, were in view when we made these four choices. So
 # those two datasets flatter them, and Shoes is the fairer test. The lesson is general: when a published method scores badly
 # in your hands, first suspect your reading of it.
 #
 # ## 5. Which of ConeSep's parts are needed?
 #
-# The paper finds that removing any part hurts, and we test that on wardrobe. We do not have its exact variants, so the table defines ours. A loss is
+# The paper finds that removing any part hurts, and we test that in two settings. We do not have its exact variants, so the table defines ours. A loss is
 # removed by giving it a weight of 0.
 #
 # | without | what we do instead |
@@ -304,9 +308,10 @@ show(
 )
 
 # %% [markdown]
-# Only one removal clearly matters. Without $L_{robust}$, the score is much lower (−12.7 ± 2.6<!-- lead("L_robust", "conesep", "wardrobe", study="ablations") -->). Every other change is within
-# noise, including the removal of BTU's loss $L_{ul}$ (−1.2 ± 2.0<!-- lead("L_ul", "conesep", "wardrobe", study="ablations") -->). This does not prove those parts useless. All of them together
-# add only a point or two to $L_{robust}$, which is less than three seeds can share out among them.
+# Only one removal clearly matters. Without $L_{robust}$, the score is much lower on wardrobe (−12.7 ± 2.6<!-- lead("L_robust", "conesep", "wardrobe", study="ablations") -->) and with SigLIP
+# (−6.3 ± 0.8<!-- lead("L_robust", "conesep", "siglip", study="ablations") -->). Every other change is within noise, including the removal of BTU's loss $L_{ul}$ (−1.2 ± 2.0<!-- lead("L_ul", "conesep", "wardrobe", study="ablations") --> on wardrobe).
+# This does not prove those parts useless. All of them together add at most a point or two to $L_{robust}$, which is less than
+# three seeds can share out among them.
 #
 # Remember what an ablation can show. It can show that a method needs one of its parts. It cannot show that the method is
 # better than a simpler one, which never needed that part. That is why section 2 compares ConeSep with `robust`.

@@ -36,6 +36,7 @@ import math
 import ipywidgets
 import pandas as pd
 import torch
+from IPython.display import Markdown, display
 from torch import nn
 from torch.nn.functional import cross_entropy, normalize
 
@@ -44,12 +45,12 @@ from conesep_course.exercises.pairs import check_crossing, check_hardest_negativ
 from conesep_course.plots import pair_plots as plots
 from conesep_course.plots.style import show
 from conesep_course.plots.widgets import explore
-from conesep_course.studies.published import published
+from conesep_course.studies.published import markdown
+from conesep_course.studies.ucm import ucm_table
 from conesep_lib import Config, prepare
 from conesep_lib.comparing import HIGHER, gap
 from conesep_lib.datasets import wardrobe
 from conesep_lib.methods.baselines import low_loss_probability
-from conesep_lib.studies.tables import rows, summary
 
 torch.set_num_threads(1)  # models this small gain nothing from more
 
@@ -541,42 +542,49 @@ if UNDER_TEST:  # The model trained on the filtered pairs reaches a higher recal
 # which is the job of remedy 4. BTU's closest ancestor is NCU, which already had a learned negative for each query, a
 # masked transport plan and a soft label.
 #
-# ## 7. Real pairs
+# ## 7. Real pairs, beside published scores
 #
 # Our toy had generated captions. The library runs the same ideas on real ones, where a pair is simply a triplet with
-# no reference image. We trained on a quarter of Param Aggarwal's Fashion Product Images: about 10,000 shop
-# photographs, each with the title that the shop wrote. We shuffled a share $\sigma$ of the titles. The field's usual
-# score is **rSum**, the sum of R@1, R@5 and R@10 in both directions, so it is at most 600. The next cell reads the
-# stored runs, and gives the mean and the standard deviation over three seeds.
+# no reference image. **UCM-Captions** (Qu et al., 2016) is a public benchmark of 2,100 aerial photographs (Yang and
+# Newsam, 2010), each with five captions. Its score is the **mean recall**, which is the mean of R@1, R@5 and R@10 in
+# both directions. The field also quotes their sum, which it calls **rSum**.
+#
+# A score can stand beside a published one only if both follow the same rules, and two rules matter here.
+#
+# - **Only a caption's own image is right.** UCM's captions repeat a great deal, so many images fit a caption equally
+#   well. If we counted all of them as right, we would get a much higher score, and might claim a record that is not one.
+# - **There are two kinds of noise.** NCR shuffles single captions, as we did above, so an image often keeps a right
+#   caption or two. RCL exchanges images, so that all five captions go wrong together. We call that kind `by_image`.
+#
+# We trained over `small` and over **SigLIP**, a backbone whose image and text encoders were trained together. The next
+# cell reads the stored runs, and gives the mean and the standard deviation over three seeds. `robust` is remedy 5.
+# `conesep_plus` is this project's own method, which weights each pair by a score that a linear model gives it before
+# training. The last four rows are other people's figures, from table 2 of the RemoteCLIP paper.
 
 # %%
-products = rows(published("pairs/main"), dataset="table")
-shown = ["infonce", "ncr", "robust", "small_loss", "conesep", "conesep_plus", "oracle"]
-print(summary(products, "rsum").filter(shown, axis="index").to_string())
+display(Markdown(markdown(ucm_table())))
 
 # %% [markdown]
-# `robust` is remedy 5, and `small_loss` adds the selection of remedy 2 to it. `conesep_plus` is this project's own
-# method, which weights each pair by a score that a linear model gives it before training. Each bracket below holds a
-# difference in rSum, with its 95% interval.
+# Each bracket below holds a difference in mean recall, with its 95% interval.
 #
-# - **The toy's lessons hold.** At $\sigma = 0.8$, the robust loss scores higher than InfoNCE
-#   (+48.1 ± 11.9<!-- lead("robust", "infonce", "products", measure="rsum", sigma=0.8) -->). With selection the score is
-#   higher again (+31.8 ± 14.9<!-- lead("small_loss", "robust", "products", measure="rsum", sigma=0.8) -->), and with
-#   `conesep_plus` higher still (+27.2 ± 12.1<!-- lead("conesep_plus", "small_loss", "products", measure="rsum", sigma=0.8) -->).
-#   We designed that method on this dataset's training rows, so expect a smaller margin elsewhere.
-# - **The published methods help too.** At $\sigma = 0.5$, our NCR scores higher than InfoNCE
-#   (+43.6 ± 5.1<!-- lead("ncr", "infonce", "products", measure="rsum", sigma=0.5) -->).
-#   At $\sigma = 0.8$, ConeSep scores higher than the robust loss alone
-#   (+28.4 ± 7.6<!-- lead("conesep", "robust", "products", measure="rsum", sigma=0.8) -->),
-#   but its difference from `small_loss` is within noise
-#   (−3.4 ± 14.4<!-- lead("conesep", "small_loss", "products", measure="rsum", sigma=0.8) -->).
-#   Both run here on other networks than in their papers.
+# - **The toy's lessons hold.** Over `small` at $\sigma = 0.8$, the robust loss scores higher than InfoNCE
+#   (+10.4 ± 4.3<!-- lead("robust", "infonce", "ucm small", sigma=0.8) -->), and so does our NCR
+#   (+13.7 ± 4.8<!-- lead("ncr", "infonce", "ucm small", sigma=0.8) -->).
+# - **A good backbone is a remedy too.** SigLIP matches images with captions before any training, and InfoNCE loses
+#   far less over it. ConeSep still scores higher than InfoNCE there at $\sigma = 0.8$
+#   (+3.0 ± 0.9<!-- lead("conesep", "infonce", "ucm", sigma=0.8) -->), and a little lower on clean data
+#   (−0.9 ± 0.7<!-- lead("conesep", "infonce", "ucm", sigma=0) -->).
+# - **The same $\sigma$ can mean a much harder problem.** Over SigLIP, InfoNCE scores lower under `by_image` than under
+#   NCR's noise (−8.7 ± 1.4<!-- runs("infonce", "ucm", noise="by_image") - runs("infonce", "ucm", sigma=0.8) -->).
+#   The likely reason is that an image's five wrong captions agree with each other, and no right one outvotes them.
+#   Under that noise `conesep_plus` scores higher than ConeSep
+#   (+3.1 ± 1.2<!-- lead("conesep_plus", "conesep", "ucm", noise="by_image") -->). It judges each pair with a model that
+#   was fitted to other images.
 #
-# Before you set such a score beside a published one, check two rules. We merged equal titles, and counted any of their
-# images as right. The field's benchmarks count only a caption's own image, which gives much lower scores wherever
-# captions repeat. The noise differs too: NCR shuffles single captions, as we did, while RCL makes all the captions of
-# an image wrong together. [Image-text pairs](../docs/pairs.md) shows how to follow those rules, and how to train on
-# pairs of your own.
+# On clean data, our runs over SigLIP lie between AMFMN and RemoteCLIP, which had more training data. Read that
+# comparison with care. AMFMN's authors warn that scores on this set depend heavily on how it is split, and we could not
+# confirm that our split is theirs. [Image-text pairs](../docs/pairs.md) has a second real dataset, and shows how to
+# train on pairs of your own.
 #
 # ## Exercises
 #
@@ -684,7 +692,8 @@ check_hardest_negative_loss(hardest_negative_loss)
 #   pair.
 # - The field has four further strategies: selecting, softening, using a robust loss, and filtering. ConeSep combines
 #   the first three.
-# - The simple remedies also work on real photographs with their titles.
+# - The remedies also work on a real benchmark. Its scores can be compared only under the same rules and the same kind
+#   of noise.
 #
 # ## Next lesson and further reading
 #
@@ -701,4 +710,5 @@ check_hardest_negative_loss(hardest_negative_loss)
 # - Hu et al., RCL, TPAMI 2023: [code](https://github.com/penghu-cs/RCL).
 # - Han et al., L2RM, CVPR 2024: [code](https://github.com/hhc1997/L2RM).
 # - Han et al., NCU, ICCV 2025: [code](https://github.com/hhc1997/NCU).
+# - Liu et al., *RemoteCLIP*: [abstract](https://arxiv.org/abs/2306.11029).
 # - Schuhmann et al., *LAION-400M*, 2021: [catalogue entry](https://www.tensorflow.org/datasets/catalog/laion400m).
