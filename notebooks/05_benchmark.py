@@ -226,7 +226,8 @@ explore(
 # memorising harder. The control `conesep_random` tells these apart. It calls as many triplets noisy as GFQ does, but it
 # picks them at random.
 #
-# At σ = 0.5, GFQ's choice helps in all three settings. ConeSep scores higher than this control on wardrobe (+2.5 ± 2.2<!-- lead("conesep", "conesep_random", "wardrobe", sigma=0.5) -->), on Shoes
+# The answer depends on the noise. At σ = 0.2, GFQ's choice makes no difference that matters, but at σ = 0.5 it helps in all
+# three settings. There ConeSep scores higher than this control on wardrobe (+2.5 ± 2.2<!-- lead("conesep", "conesep_random", "wardrobe", sigma=0.5) -->), on Shoes
 # with `small` (+1.1 ± 1.1<!-- lead("conesep", "conesep_random", "shoes", sigma=0.5) -->) and with SigLIP (+1.0 ± 0.5<!-- lead("conesep", "conesep_random", "siglip", sigma=0.5) -->). At σ = 0.8 it is higher only on Shoes with `small` (+1.7 ± 0.7<!-- lead("conesep", "conesep_random", "shoes", sigma=0.8) -->).
 # The gap is then within noise with SigLIP (+0.9 ± 1.1<!-- lead("conesep", "conesep_random", "siglip", sigma=0.8) -->) and on wardrobe (−1.8 ± 2.3<!-- lead("conesep", "conesep_random", "wardrobe", sigma=0.8) -->), where the control even has the higher mean.
 # Under hard noise on Shoes with `small`, GFQ's choice is worse than a random one (−1.9 ± 0.4<!-- lead("conesep", "conesep_random", "shoes", noise="hard") -->).

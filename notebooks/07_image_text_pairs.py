@@ -559,7 +559,8 @@ if UNDER_TEST:  # The model trained on the filtered pairs reaches a higher recal
 # We trained over `small` and over **SigLIP**, a backbone whose image and text encoders were trained together. The next
 # cell reads the stored runs, and gives the mean and the standard deviation over three seeds. `robust` is remedy 5.
 # `conesep_plus` is this project's own method, which weights each pair by a score that a linear model gives it before
-# training. The last four rows are other people's figures, from table 2 of the RemoteCLIP paper.
+# training. NCR and ConeSep run here on other networks than in their papers. The last four rows are other people's
+# figures, from table 2 of the RemoteCLIP paper.
 
 # %%
 display(Markdown(markdown(ucm_table())))
