@@ -279,7 +279,7 @@ show(
 # real triplets. Calling half of each batch noisy also lowers the score on clean data (−3.9 ± 0.4<!-- lead("half of each batch is noisy", "conesep", "siglip", study="choices", sigma=0) -->), because half of the right
 # triplets are then unlearned. Leaving out $w$ costs a little there (−1.1 ± 1.0<!-- lead("no factor w", "conesep", "siglip", study="choices", sigma=0) -->). On wardrobe at σ = 0.8, all four changes are
 # within noise. Running $L_{robust}$ on all the rows makes no difference that matters in any panel, though it does
-# [on pairs](../docs/pairs.md#products).
+# on pairs, as `docs/pairs.md` shows.
 #
 # Evaluation scores on wardrobe and on products, a dataset of image-text pairs, were in view when we made these four choices. So
 # those two datasets flatter them, and Shoes is the fairer test. The lesson is general: when a published method scores badly
