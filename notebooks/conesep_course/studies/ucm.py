@@ -15,8 +15,7 @@ def ucm_table() -> pd.DataFrame:
     """Give the mean recall on the test split, with a row for each model and a column for each noise."""
     runs = rows(published("pairs/main", None), dataset="karpathy")
     parts = {
-        f"ours, {name}": summary(rows(runs, backbone=backbone)).loc[METHODS]
-        for backbone, name in BACKBONES.items()
+        f"ours, {name}": summary(rows(runs, backbone=backbone)).loc[METHODS] for backbone, name in BACKBONES.items()
     }
     parts["its authors"] = pd.DataFrame({noise_name("mixed", 0): THEIRS}).map("{:.2f}".format)
     return pd.concat(parts, names=["source", "model"]).fillna("").swaplevel().reset_index()
