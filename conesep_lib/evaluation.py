@@ -53,7 +53,7 @@ class Retrieval:
         self._labelled = position[queries.triplets[:, 2]]
         self._targets = self._labelled
         self._text = first_equal(queries.triplets[:, 1].tolist())  # [Q] the first query with that text
-        if protocol.of_pairs and not protocol.keeps_copies:  # any image that is paired with the same text is right too
+        if protocol.merges_texts:  # any image that is paired with the same text is right too
             best = best_answers(self.query_vectors, self.gallery_vectors, self._text, self._labelled)
             self._targets = best[self._text]
         self._excluded = position[queries.triplets[:, 0]] if protocol.exclude_reference else None

@@ -168,7 +168,8 @@ def prepare(config: Config) -> Experiment:
     _check_methods(config, dataset)
     noisy_dataset, _, _ = _with_noise(dataset, config)
     noisy_dataset.check_evaluation()
-    noisy_dataset.on_validation().check_evaluation()
+    if noisy_dataset.validation:
+        noisy_dataset.on_validation().check_evaluation()
     if config.dataset in OWN_DATA:
         _say_what_was_chosen(config, dataset)
     return Experiment(config, encode(dataset, config))

@@ -96,6 +96,10 @@ class Protocol:
     of_pairs: ClassVar[bool] = False
     keeps_copies: ClassVar[bool] = False
 
+    @property
+    def merges_texts(self) -> bool:
+        return self.of_pairs and not self.keeps_copies
+
     def __str__(self) -> str:
         reference = "left out" if self.exclude_reference else "kept in"
         parts = [f"mean of {', '.join(self.score_of)}", f"reference {reference}", self.note]

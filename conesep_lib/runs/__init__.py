@@ -208,14 +208,13 @@ def _finish(folder: RunFolder, experiment: Experiment, trainer: Trainer, progres
             f"Training made it worse: {config.method} ends at {last.score:.1f}, and the untrained model scores "
             f"{untrained:.1f}. Try a lower learning_rate, or more or cleaner {dataset.task}."
         )
-    merges_texts = dataset.of_pairs and not dataset.protocol.keeps_copies
     metrics = {
         "format": FORMAT,
         "config": config.model_dump(),
         "counts": dataset.counts,
         "texts": experiment.source.text_counts,
         "protocol": str(dataset.protocol),
-        "comparable": not (dataset.dropped or config.holdout or merges_texts),
+        "comparable": not (dataset.dropped or config.holdout or dataset.protocol.merges_texts),
         **asdict(last),
         **({"rsum": last.rsum} if dataset.of_pairs else {}),
         "untrained_score": untrained,
