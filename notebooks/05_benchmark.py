@@ -463,7 +463,7 @@ check_seeds_needed(seeds_needed)
 #
 # - ConeSep works: where wrong triplets do much harm, it beats ordinary training, at a small price on clean data.
 # - A fair baseline changes the story. Stopping early, or $L_{robust}$ alone, gives most of the gain.
-# - A control tests an explanation. GFQ's partition beats a random one on Shoes, but not on wardrobe.
+# - A control tests an explanation. GFQ's partition beats a random one at σ = 0.5, but not under every noise.
 # - The details that a paper leaves open can matter more than the parts that it names.
 #
 # ## What to read next

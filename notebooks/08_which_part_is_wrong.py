@@ -381,7 +381,7 @@ show(plots.datasets_figure(heavy, compared, "Our extension and five other method
 # %% [markdown]
 # Our method scores higher than TME on wardrobe (+7.3 ± 2.7<!-- lead("conesep_plus", "tme", "wardrobe", sigma=0.8) -->). On Shoes with `small` it even scores higher than the oracle
 # (+5.5 ± 2.1<!-- lead("conesep_plus", "oracle", "shoes", sigma=0.8) -->). This is possible because the oracle can only drop the wrong triplets, while our method learns from them.
-# With SigLIP, noise does much less damage, and its lead over ConeSep is small (+0.6 ± 0.5<!-- lead("conesep_plus", "conesep", "siglip", sigma=0.8) -->).
+# With SigLIP, noise does much less damage, and our method's lead over ConeSep is small (+0.6 ± 0.5<!-- lead("conesep_plus", "conesep", "siglip", sigma=0.8) -->).
 #
 # ### Where does it fail?
 #
